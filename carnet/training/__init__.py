@@ -1,0 +1,1 @@
+"""Training and scoring on a series that lives on the device."""

@@ -1,0 +1,1 @@
+"""The operations of the fused model: each a GPU kernel with a PyTorch twin."""
