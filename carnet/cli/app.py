@@ -1,0 +1,16 @@
+"""The table of commands. Each is a plain function, registered here with one line."""
+
+import typer
+
+# Plain help text: importing rich to draw it would take half of the time that --help is allowed.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def carnet() -> None:
+    """Forecast many related time series. Try `carnet demo` first."""
