@@ -1,0 +1,93 @@
+"""Find the clock that a set of timestamps lies on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from carnet.data.clock import DAY, HOUR, MINUTE, SECOND, WEEK, WORKWEEK, Clock, to_months, to_wall
+from carnet.errors import CarnetError
+
+# What a logger whose stamps waver is taken to aim at.
+_ROUND_STEPS = np.array(
+    [n * 1000 for n in (1, 2, 5, 10, 20, 50, 100, 200, 250, 500)]
+    + [n * unit for unit in (SECOND, MINUTE) for n in (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30)]
+    + [n * HOUR for n in (1, 2, 3, 4, 6, 8, 12, 24)]
+    + [WEEK, 2 * WEEK]
+)
+
+
+def find_clock(instants: np.ndarray, timezone: str | None, *, calendar: bool = True) -> Clock:
+    """The clock on which most of the sorted, distinct `instants` get a row of their own."""
+    if len(instants) < 2:
+        raise CarnetError("The data has only one timestamp, so it has no step. Give more rows.")
+    if not calendar:
+        size = _commonest(np.diff(instants))
+        return Clock("count", size, _commonest(instants % size))
+    clocks, placed = [], []
+    for clock in _candidates(instants, timezone):
+        ticks, on_grid = clock.locate(instants)
+        clocks.append(clock)
+        placed.append(np.count_nonzero(np.diff(ticks[on_grid])) + on_grid.any())
+        if placed[-1] == len(instants):
+            break
+    return clocks[int(np.argmax(placed))]
+
+
+def _commonest(numbers: np.ndarray) -> int:
+    distinct, counts = np.unique(numbers, return_counts=True)
+    return int(distinct[counts.argmax()])
+
+
+def _candidates(instants: np.ndarray, timezone: str | None) -> Iterator[Clock]:
+    """Exact grids first, since the earlier of two equally good clocks wins."""
+    wall = to_wall(instants, timezone)
+    gaps = np.diff(instants)
+    size, typical = _commonest(gaps), float(np.median(gaps))
+    monthly = list(_monthly(wall, timezone)) if typical >= 27 * DAY else []
+    yield from monthly
+
+    # Hours are elapsed time and days follow the wall clock, unless the stamps say otherwise.
+    for on_wall in (size >= 23 * HOUR, size < 23 * HOUR) if timezone else (True,):
+        time = wall if on_wall else instants
+        step = _commonest(np.diff(time))
+        if step > 0:
+            clock = Clock("microsecond", step, _commonest(time % step), timezone, on_wall)
+            yield _without_days_off(clock, wall)
+
+    # The last trading day of a month moves with the holidays.
+    yield from (replace(clock, slack=4 * DAY) for clock in monthly)
+    size = int(_ROUND_STEPS[np.abs(np.log(_ROUND_STEPS / typical)).argmin()])
+    time = wall if size >= DAY else instants
+    around_first = (time - time[0] + size // 2) % size - size // 2
+    centre = int(time[0] + np.sort(around_first)[len(time) // 2]) % size
+    for offset in (0, centre) if size <= DAY else (centre,):
+        clock = Clock("microsecond", size, offset, timezone, size >= DAY, slack=size // 5)
+        yield _without_days_off(clock, wall)
+
+
+def _monthly(wall: np.ndarray, timezone: str | None) -> Iterator[Clock]:
+    months = to_months(wall)
+    size = _commonest(np.diff(months))
+    if size == 0:
+        return
+    days = wall // DAY - months.view("M8[M]").astype("M8[D]").view(np.int64) + 1
+    time_of_day, month = _commonest(wall % DAY), _commonest(months % size)
+    for weekdays in (None, WORKWEEK):
+        for day in (31, 1, _commonest(days)):
+            yield Clock("month", size, time_of_day, timezone, True, month, day, weekdays)
+
+
+def _without_days_off(clock: Clock, wall: np.ndarray) -> Clock:
+    """Business days in place of a daily `clock`, if some days of the week never have a row."""
+    if clock.size != DAY or not clock.wall:
+        return clock
+    days = (wall - clock.offset + DAY // 2) // DAY
+    counts = np.bincount((days + 3) % 7, minlength=7)  # 1970 began on a Thursday
+    weekdays = "".join("1" if count else "0" for count in counts)
+    span = days[-1] - days[0]
+    if not counts[5:].any() and 6 <= span < 28:
+        weekdays = WORKWEEK
+    elif counts.all() or span < 28:
+        return clock
+    return replace(clock, unit="business day", size=1, weekdays=weekdays)

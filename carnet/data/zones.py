@@ -1,0 +1,79 @@
+"""Bring timestamps into one time zone."""
+
+from datetime import tzinfo
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from carnet.data.clock import Clock
+from carnet.errors import CarnetError
+
+# One zone for each widespread rule of summer time.
+_SUMMER_TIME_ZONES = (
+    *("Europe/Berlin", "Europe/London", "Europe/Athens", "America/New_York", "America/Chicago"),
+    *("America/Denver", "America/Los_Angeles", "America/Anchorage", "America/Halifax"),
+    *("America/Santiago", "Australia/Sydney", "Australia/Adelaide", "Pacific/Auckland"),
+)
+
+
+def zone_name(zone: str | tzinfo) -> str:
+    """A name for `zone` that can be saved, such as "Europe/Berlin" or "+01:00"."""
+    try:
+        return _named(zone) if isinstance(zone, str) else _named.__wrapped__(zone)
+    except (KeyError, ValueError, TypeError, OSError, pa.ArrowException):
+        raise CarnetError(
+            f"{zone!r} is not a known time zone. Use a name such as 'Europe/Berlin' or 'UTC'."
+        ) from None
+
+
+@lru_cache(maxsize=16)
+def _named(zone: str | tzinfo) -> str:
+    name = pa.scalar(pd.Timestamp(0, tz=zone).to_pydatetime()).type.tz
+    return "UTC" if name == "+00:00" else name
+
+
+def zone_of_offsets(utc: pd.DatetimeIndex, wall: pd.DatetimeIndex) -> str | None:
+    """A zone whose clocks show `wall` at the instants `utc`, if a common one does."""
+    for zone in _SUMMER_TIME_ZONES:
+        if (utc.tz_convert(zone).tz_localize(None) == wall)[utc.notna()].all():
+            return zone
+    return None
+
+
+def settle_zone(
+    times: pd.Index, series: np.ndarray | None, timezone: str | None, clock: Clock | None
+) -> tuple[pd.Index, str | None]:
+    """Make `times` zoned or naive as `clock` is, and name the zone that the panel will have.
+
+    `series` numbers each row's series in long data.
+    """
+    if not isinstance(times, pd.DatetimeIndex):
+        return times, None
+    if timezone is not None:
+        timezone = zone_name(timezone)
+        if clock is not None and clock.timezone is None:
+            return (times.tz_convert(timezone).tz_localize(None) if times.tz else times), None
+        times = times if times.tz else _localize(times, series, timezone)
+        return times, clock.timezone if clock else timezone
+    if clock is None:
+        return times, zone_name(times.tz) if times.tz else None
+    if clock.timezone and not times.tz:
+        raise CarnetError(
+            f"The model's timestamps are in {clock.timezone}, but these have no time zone. "
+            "Set timezone to the zone they were written in."
+        )
+    if times.tz and not clock.timezone:
+        raise CarnetError(
+            f"These timestamps are in {times.tz}, but the model's have no time zone. "
+            "Set timezone to the zone that the training data was written in."
+        )
+    return times, clock.timezone
+
+
+def _localize(times: pd.DatetimeIndex, series: np.ndarray | None, zone: str) -> pd.DatetimeIndex:
+    """Of an hour that the clock shows twice, the reading taken first is summer time."""
+    keep = "last" if times[0] > times[-1] else "first"
+    keys = times if series is None else pd.MultiIndex.from_arrays([series, times])
+    return times.tz_localize(zone, ambiguous=~keys.duplicated(keep), nonexistent="shift_forward")
