@@ -1,4 +1,8 @@
-"""Stochastic pooling: reduce theta [B, C, k] over its channels to one core [B, k] per sample."""
+"""Stochastic pooling: reduce theta [B, C, k] over its channels to one core [B, k] per sample.
+
+Each operation runs `<name>_extension` (csrc/) where it can and `<name>_twin` (PyTorch) elsewhere.
+Statistics are fp32, or float64 for float64. Every output is fresh and contiguous.
+"""
 
 import math
 
@@ -6,12 +10,113 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from carnet.errors import CarnetError
+from carnet.kernels import extension
+from carnet.kernels.dispatch import precise
 from carnet.kernels.noise import Noise, uniform
+
+
+def sample(theta: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw one channel per sample and feature with probability softmax(theta).
+
+    Returns, each [B, k]: the drawn theta; its score, theta plus Gumbel noise, by which shards can
+    be merged; and its channel as int32. Ties go to the lowest channel, and NaN always wins.
+    """
+    return (sample_extension if _on_extension(theta) else sample_twin)(theta, noise)
+
+
+def expect(theta: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the expectation of `sample`'s core, and the logsumexp over channels as its score."""
+    return (expect_extension if _on_extension(theta) else expect_twin)(theta)
+
+
+def sample_backward(d_core: Tensor, picks: Tensor, channels: int) -> Tensor:
+    """Return d_theta [B, C, k]: `d_core` at the drawn channels, and zero elsewhere."""
+    run = sample_backward_extension if _on_extension(d_core) else sample_backward_twin
+    return run(d_core, picks, channels)
+
+
+def sample_backward_slots(d_core: Tensor, picks: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+    """Return `sample_backward` over k slots a sample, slot s holding channel `picks[b, s]`.
+
+    A channel drawn more than once has all its gradient in its first slot. Returns d_theta
+    [B, k, k], and slots [B * C] as int32: `b * k + first slot` for a drawn channel, otherwise -1.
+    """
+    run = sample_backward_slots_extension if _on_extension(d_core) else sample_backward_slots_twin
+    return run(d_core, picks, channels)
+
+
+def expect_backward(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
+    """Return d_theta [B, C, k] = d_core * softmax(theta) * (1 + theta - core)."""
+    run = expect_backward_extension if _on_extension(theta) else expect_backward_twin
+    return run(d_core, theta, core, score)
+
+
+def implementation(device: torch.device) -> tuple[str, str]:
+    """Name the code that pools tensors on `device`, "cuda" or "twin", and say why."""
+    if device.type != "cuda":
+        state = extension.obstacle() or "the CUDA extension is built"
+        return "twin", f"not a CUDA device ({state})"
+    card = torch.cuda.current_device() if device.index is None else device.index
+    obstacle = extension.obstacle(card)
+    return ("twin", obstacle) if obstacle else ("cuda", "the CUDA extension runs on this card")
+
+
+def sample_extension(theta: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+    """`sample` in CUDA."""
+    splits, scratch, core, score = _reduction_buffers(theta)
+    picks = torch.empty_like(core, dtype=torch.int32)
+    arguments = theta.contiguous(), noise, splits, scratch, core, score, picks
+    extension.launch("sample", theta, theta.shape[1], *arguments)
+    return core, score, picks
+
+
+def expect_extension(theta: Tensor) -> tuple[Tensor, Tensor]:
+    """`expect` in CUDA."""
+    splits, scratch, core, score = _reduction_buffers(theta)
+    arguments = theta.contiguous(), splits, scratch, core, score
+    extension.launch("expect", theta, theta.shape[1], *arguments)
+    return core, score
+
+
+def sample_backward_extension(d_core: Tensor, picks: Tensor, channels: int) -> Tensor:
+    """`sample_backward` in CUDA."""
+    batch, features = d_core.shape
+    _check_sizes(batch, channels, features, picks)
+    d_theta = d_core.new_empty(batch, channels, features)
+    inputs = d_core.contiguous(), picks.int().contiguous()
+    extension.launch("sample_backward", d_core, channels, *inputs, d_theta)
+    return d_theta
+
+
+def sample_backward_slots_extension(
+    d_core: Tensor, picks: Tensor, channels: int
+) -> tuple[Tensor, Tensor]:
+    """`sample_backward_slots` in CUDA."""
+    batch, features = d_core.shape
+    _check_sizes(batch, channels, features, picks)
+    d_theta = d_core.new_empty(batch, features, features)
+    slots = d_core.new_empty(batch * channels, dtype=torch.int32)
+    inputs = d_core.contiguous(), picks.int().contiguous()
+    extension.launch("sample_backward_slots", d_core, channels, *inputs, d_theta, slots)
+    return d_theta, slots
+
+
+def expect_backward_extension(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
+    """`expect_backward` in CUDA."""
+    batch, channels, features = theta.shape
+    _check_sizes(batch, channels, features, d_core, core, score)
+    if core.itemsize < 4:
+        core = _unrounded(core, score, *expect_extension(theta.float()))
+    d_theta = theta.new_empty(theta.shape)
+    inputs = [x.contiguous() for x in (d_core.to(theta.dtype), theta, core.float(), score.float())]
+    extension.launch("expect_backward", theta, channels, *inputs, d_theta)
+    return d_theta
 
 
 def sample_twin(theta: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
     """`sample` in PyTorch."""
-    keys = uniform(noise, *theta.shape).to(_statistics_dtype(theta))
+    keys = uniform(noise, *theta.shape).to(precise(theta.dtype))
     keys.log_().neg_().log_().neg_().add_(theta)
     score, picks = _first_maximum(keys)
     core = theta.gather(1, picks[:, None]).squeeze(1)
@@ -20,7 +125,7 @@ def sample_twin(theta: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
 
 def expect_twin(theta: Tensor) -> tuple[Tensor, Tensor]:
     """`expect` in PyTorch."""
-    wide = theta.to(_statistics_dtype(theta))
+    wide = theta.to(precise(theta.dtype))
     peak = wide.amax(1)
     gaps = (wide - peak[:, None]).div_(math.log(2))  # A CPU's exp2 is twice as fast as its exp.
     weights = gaps.exp2()
@@ -52,7 +157,7 @@ def sample_backward_slots_twin(
 def expect_backward_twin(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
     """`expect_backward` in PyTorch."""
     wide = theta.to(score.dtype)
-    if core.dtype != score.dtype:
+    if core.itemsize < 4:
         core = _unrounded(core, score, *expect_twin(wide))
     d_theta = (wide - score[:, None]).exp_().mul_(d_core[:, None])
     return d_theta.mul_((wide - core[:, None]).add_(1)).to(theta.dtype).contiguous()
@@ -67,10 +172,6 @@ def _unrounded(core: Tensor, score: Tensor, own_core: Tensor, own_score: Tensor)
     return own_core.where(own_score.isclose(score, rtol=1e-6, atol=1e-6), core)
 
 
-def _statistics_dtype(theta: Tensor) -> torch.dtype:
-    return torch.promote_types(theta.dtype, torch.float32)
-
-
 def _first_maximum(keys: Tensor) -> tuple[Tensor, Tensor]:
     """`keys.max(1)`, which on a CPU is ten times slower than channels-last max pooling."""
     if not keys.is_cpu:
@@ -80,13 +181,33 @@ def _first_maximum(keys: Tensor) -> tuple[Tensor, Tensor]:
     return values.flatten(1), indices.flatten(1)
 
 
-sample = sample_twin
-expect = expect_twin
-sample_backward = sample_backward_twin
-sample_backward_slots = sample_backward_slots_twin
-expect_backward = expect_backward_twin
+def _on_extension(tensor: Tensor) -> bool:
+    # A tensor that is being traced has no memory to hand over.
+    real = type(tensor) is Tensor and not torch.compiler.is_compiling()
+    supported = real and tensor.is_cuda and tensor.dtype in extension.DTYPES
+    return supported and extension.obstacle(tensor.get_device()) is None
 
 
-def implementation(device: torch.device) -> tuple[str, str]:
-    """Name the code that pools tensors on `device`, and say why."""
-    return "twin", "the CUDA extension is not built"
+def _reduction_buffers(theta: Tensor) -> tuple[int, Tensor, Tensor, Tensor]:
+    """Choose how many blocks share the channels, and allocate their scratch, core and score."""
+    batch, channels, features = theta.shape
+    _check_sizes(batch, channels, features)
+    splits = 1
+    if channels > 1024:  # Fewer are done sooner than a second launch, which merges the splits.
+        blocks = max(1, batch * math.ceil(features / 128))
+        splits = min(channels // 128, math.ceil(1024 / blocks))
+    scratch = theta.new_empty(batch, splits if splits > 1 else 0, features, 3, dtype=torch.float32)
+    core = theta.new_empty(batch, features)
+    return splits, scratch, core, torch.empty_like(core, dtype=torch.float32)
+
+
+def _check_sizes(batch: int, channels: int, features: int, *pooled: Tensor) -> None:
+    """Refuse what would send a kernel out of bounds, or overflow an int32 pick or slot."""
+    if channels < 1 or max(channels, batch * features) >= 2**31:
+        raise CarnetError(
+            "Pooling needs at least one channel, and fewer than 2^31 channels and core values, "
+            f"but got sizes {batch, channels, features}."
+        )
+    if any(tensor.shape != (batch, features) for tensor in pooled):
+        shapes = [tuple(tensor.shape) for tensor in pooled]
+        raise CarnetError(f"Pooling needs tensors of shape {batch, features}, but got {shapes}.")

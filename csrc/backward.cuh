@@ -1,0 +1,142 @@
+// The gradients of pooling. Each kernel writes every element of its outputs exactly once.
+#pragma once
+
+#include <cmath>
+
+#include "layout.cuh"
+
+// Sets output[sample, channel, feature] to `element(channel, i, input's element)`, where
+// `element = rule.writer<Width>(share, at)` and `at` is the share's place in [batch, features].
+template <class Rule, class T, int Width>
+struct Fill {
+  using Shared = NothingShared;
+  static constexpr int kChannelsPerBlock = 64;
+
+  Layout<Width> layout;
+  Rule rule;
+  const T* input;  // May be null, and then reads as zero.
+  T* output;
+
+  Fill(const Call& call, Rule rule, const T* input, T* output)
+      : layout(call.batch, call.channels, call.features, ceil_div(call.channels, kChannelsPerBlock)),
+        rule(rule), input(input), output(output) {}
+
+  int64_t blocks() const { return layout.blocks(); }
+
+  PORTABLE void operator()(unsigned block, Shared&) const {
+    each_thread([&](int thread) {
+      const Share share = layout.share(block, thread);
+      if (share.feature >= layout.features || share.begin >= share.end) return;
+      const auto element =
+          rule.template writer<Width>(share, share.sample * layout.features + share.feature);
+      for (int64_t channel = share.begin; channel < share.end; channel += share.step) {
+        Pack<T, Width> pack = input ? layout.load(input, share, channel) : Pack<T, Width>{};
+        UNROLL for (int i = 0; i < Width; ++i) pack.items[i] = element(channel, i, pack.items[i]);
+        layout.store(output, share, channel, pack);
+      }
+    });
+  }
+};
+
+// Copies `Width` elements into registers. They need not be aligned.
+template <int Width, class T>
+PORTABLE Pack<T, Width> hold(const T* from) {
+  Pack<T, Width> pack;
+  UNROLL for (int i = 0; i < Width; ++i) pack.items[i] = from[i];
+  return pack;
+}
+
+template <class T>
+struct SampleGradient {
+  const T* d_core;
+  const int* picks;
+
+  template <int Width>
+  PORTABLE auto writer(const Share&, int64_t at) const {
+    return [d = hold<Width>(d_core + at), pick = hold<Width>(picks + at)](int64_t channel, int i, T) {
+      return pick.items[i] == channel ? d.items[i] : T(0.0f);
+    };
+  }
+};
+
+template <class T>
+struct ExpectGradient {
+  const T* d_core;
+  const float *core, *score;
+
+  template <int Width>
+  PORTABLE auto writer(const Share&, int64_t at) const {
+    return [d = hold<Width>(d_core + at), mean = hold<Width>(core + at),
+            log_mass = hold<Width>(score + at)](int64_t, int i, float theta) {
+      const float probability = expf(theta - log_mass.items[i]);
+      return T(float(d.items[i]) * probability * (theta - mean.items[i] + 1));
+    };
+  }
+};
+
+// The gradient of sampling over `features` slots a sample, and each channel's slot. Of a sample's
+// blocks, the first write tiles of `d_theta` and the rest write runs of `slots`.
+template <class T>
+struct SlotGradient {
+  static constexpr int kTile = 32, kRows = kThreads / kTile, kRun = 4 * kThreads, kNone = INT_MAX;
+  using Shared = int[kRun];  // The first slot of each feature's pick, or of each channel.
+
+  int64_t batch, channels, features;
+  const T* d_core;
+  const int* picks;
+  T* d_theta;
+  int* slots;
+
+  PORTABLE unsigned tiles() const { return unsigned(ceil_div(features, kTile)); }
+  PORTABLE unsigned parts() const { return tiles() + unsigned(ceil_div(channels, kRun)); }
+  int64_t blocks() const { return batch * parts(); }
+
+  PORTABLE void operator()(unsigned block, Shared& first) const {
+    each_thread([&](int thread) {
+      for (int i = thread; i < kRun; i += kThreads) first[i] = kNone;
+    });
+    const int64_t sample = block / parts(), part = block % parts();
+    if (part < tiles()) {
+      write_gradient(sample * features, part * kTile, first);
+    } else {
+      write_slots(sample, (part - tiles()) * kRun, first);
+    }
+  }
+
+  PORTABLE void write_gradient(int64_t row, int64_t first_feature, Shared& first) const {
+    each_thread([&](int thread) {
+      const int64_t feature = first_feature + thread % kTile;
+      if (feature >= features) return;
+      const int pick = picks[row + feature];
+      int lowest = kNone;
+      for (int slot = thread / kTile; slot <= feature; slot += kRows) {
+        if (picks[row + slot] == pick && slot < lowest) lowest = slot;
+      }
+      atomic_min(&first[thread % kTile], lowest);
+    });
+    each_thread([&](int thread) {
+      const int64_t feature = first_feature + thread % kTile;
+      if (feature >= features) return;
+      const T gradient = d_core[row + feature];
+      const int target = first[thread % kTile];
+      for (int slot = thread / kTile; slot < features; slot += kRows) {
+        d_theta[(row + slot) * features + feature] = slot == target ? gradient : T(0.0f);
+      }
+    });
+  }
+
+  PORTABLE void write_slots(int64_t sample, int64_t first_channel, Shared& first) const {
+    const int64_t row = sample * features;
+    each_thread([&](int thread) {
+      for (int slot = thread; slot < features; slot += kThreads) {
+        const int64_t i = picks[row + slot] - first_channel;
+        if (0 <= i && i < kRun) atomic_min(&first[i], slot);
+      }
+    });
+    each_thread([&](int thread) {
+      for (int i = thread; i < kRun && first_channel + i < channels; i += kThreads) {
+        slots[sample * channels + first_channel + i] = first[i] == kNone ? -1 : int(row + first[i]);
+      }
+    });
+  }
+};
