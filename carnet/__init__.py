@@ -1,6 +1,7 @@
 """CARNet forecasts many related time series at a cost linear in their number."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,6 +11,12 @@ if TYPE_CHECKING:
     from carnet.model.authors import load_authors_checkpoint
     from carnet.model.config import CARNetConfig
     from carnet.model.module import CARNet
+
+if find_spec("carnet.kernels") is None:  # Only installing puts kernels/ inside the package.
+    raise ImportError(
+        f"Python found the source folder {__path__[0]} instead of an installed carnet. "
+        "Run from another folder, or install this checkout with `pip install -e .`."
+    )
 
 __all__ = [
     "CARNet",
