@@ -1,0 +1,71 @@
+"""The public module: one set of parameters, run by either backend."""
+
+import torch
+from torch import Tensor
+
+from carnet.errors import CarnetError
+from carnet.model.autograd import describe, fused_forward
+from carnet.model.config import CARNetConfig
+from carnet.model.reference import Reference
+
+BACKENDS = ("auto", "reference", "fused")
+
+
+def check_batch(config: CARNetConfig, device: torch.device, x: Tensor, phase: Tensor) -> None:
+    """Refuse what kernels would otherwise read out of bounds."""
+    if x.ndim != 3 or x.shape[1] != config.lookback or x.shape[2] != config.channels:
+        raise CarnetError(
+            f"x has shape {list(x.shape)}, but this model takes [batch, lookback, channels] = "
+            f"[batch, {config.lookback}, {config.channels}]."
+        )
+    if phase.ndim != 1 or phase.shape[0] != x.shape[0] or phase.is_floating_point():
+        raise CarnetError(
+            f"phase must hold one integer for each of the {x.shape[0]} samples, but it is "
+            f"{phase.dtype} of shape {list(phase.shape)}."
+        )
+    if x.device != device:
+        raise CarnetError(f"x is on {x.device} and the model on {device}. Move one with .to().")
+
+
+class CARNet(Reference):
+    """`model(x [B, T, C], phase [B]) -> [B, H, C]`.
+
+    `phase` is the position in the cycle of each sample's first forecast step, taken mod W.
+    "reference" is plain PyTorch. "fused", which "auto" means, runs GPU kernels where it can and
+    their PyTorch twins elsewhere, and has first derivatives only. Both have the same state dict,
+    and both draw from PyTorch's generator.
+    """
+
+    def __init__(self, config: CARNetConfig, backend: str = "auto") -> None:
+        if backend not in BACKENDS:
+            raise CarnetError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
+        super().__init__(config)
+        self.backend = "fused" if backend == "auto" else backend
+        names = [name for name, _ in self.named_parameters()]
+        self._spec = describe(config, names)
+        self._paths = [name.split(".") for name in names]
+
+    def forward(self, x: Tensor, phase: Tensor) -> Tensor:
+        check_batch(self.config, self.cycle.device, x, phase)
+        x, phase = x.to(self.cycle.dtype), phase.to(x.device, torch.int64)
+        if self.backend == "reference" or x.shape[0] == 0:
+            return super().forward(x, phase)
+        state = torch.randint(2**31, (2,), device=x.device) if self.training else None
+        return self.fused(x, phase, state)
+
+    def fused(self, x: Tensor, phase: Tensor, state: Tensor | None) -> Tensor:
+        """The fused pass. It trains given the generator's `state`, int64 (seed, step)."""
+        dtype, kind = x.dtype, x.device.type
+        if torch.is_autocast_enabled(kind) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(kind)
+        return fused_forward(self._tensors(), x, phase, state, self._spec, dtype).to(x.dtype)
+
+    def _tensors(self) -> list[Tensor]:
+        """The parameters by name, which unlike `parameters()` survives tying and parametrising."""
+        found = []
+        for *parents, leaf in self._paths:
+            module = self
+            for name in parents:
+                module = module._modules[name]  # type: ignore[assignment]
+            found.append(getattr(module, leaf))
+        return found

@@ -1,0 +1,104 @@
+"""Holding the fused model to the reference.
+
+The rule is FlashAttention's. Against float64, each result may have twice the RMS error of stock
+PyTorch in the same dtype, plus a few units of rounding at the tensor's own scale.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from carnet.kernels.noise import Dropout, Noise, drop_twin
+from carnet.model.config import CARNetConfig
+from carnet.model.module import CARNet
+from carnet.model.precision import autocast
+from carnet.model.reference import Chance
+
+ROUNDINGS = 4
+
+
+class Gap(NamedTuple):
+    name: str
+    error: float
+    allowed: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.allowed  # False for NaN
+
+
+def gap(name: str, ours: Tensor, stock: Tensor, exact: Tensor, dtype: torch.dtype) -> Gap:
+    """Judge `ours` by the rule, for a computation in `dtype`."""
+    if ours.shape != exact.shape:
+        return Gap(name, torch.inf, 0.0)
+
+    def rms(x: Tensor) -> float:
+        return float(x.square().mean().sqrt())
+
+    ours, stock, exact = (t.detach().cpu().double() for t in (ours, stock, exact))
+    floor = ROUNDINGS * torch.finfo(dtype).eps / 2 * rms(exact)
+    return Gap(name, rms(ours - exact), 2 * rms(stock - exact) + floor)
+
+
+class Given(Chance):
+    """Given `picks` for each layer, and the fused model's dropout masks for `state`, if any."""
+
+    def __init__(self, picks: Iterable[Tensor], state: Tensor | None = None) -> None:
+        self.picks: Iterator[Tensor] = iter(picks)
+        self.state, self.sites = state, count()
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        site = next(self.sites)
+        if self.state is None or not rate:
+            return x
+        dropout = Dropout(Noise(self.state.to(x.device), site), rate, x.shape[1])
+        return drop_twin(x.flatten(0, 1), dropout).view(x.shape)
+
+    def pick(self, theta: Tensor) -> Tensor:
+        next(self.sites)
+        return next(self.picks).to(theta.device, torch.int64)
+
+
+def random_model(config: CARNetConfig, seed: int = 0) -> CARNet:
+    """A model with nothing left at a zero or a one that could hide a fault."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = CARNet(config)
+        for name, parameter in model.named_parameters():
+            if name == "cycle" or "norm" in name:
+                parameter += 0.5 * torch.randn_like(parameter)
+    return model
+
+
+def _results(model: CARNet, x: Tensor, y: Tensor, d_out: Tensor) -> Mapping[str, Tensor]:
+    named = {"x": x, **dict(model.named_parameters())}
+    found = torch.autograd.grad(y, list(named.values()), d_out.to(y))
+    return {"output": y, **{f"gradient of {n}": g for n, g in zip(named, found, strict=True)}}
+
+
+def compare(
+    model: CARNet, x: Tensor, phase: Tensor, dtype: torch.dtype, state: Tensor | None
+) -> list[Gap]:
+    """The gaps of the fused output and of every gradient. With `state` the pass is a training one."""
+    x = x.detach().requires_grad_()
+    with autocast(dtype, x.device):
+        y = model.fused(x, phase, state)
+    saved = getattr(y.grad_fn, "saved_tensors", ())
+    picks = [t for t in saved if t is not None and t.dtype == torch.int32]
+    d_out = torch.randn(y.shape, generator=torch.Generator().manual_seed(0))
+    ours = _results(model, x, y, d_out)
+
+    def reference(network: CARNet, inputs: Tensor, products: torch.dtype) -> Mapping[str, Tensor]:
+        with autocast(products, inputs.device):
+            chance = None if state is None else Given(picks, state)
+            out = network.reference(inputs, phase.to(inputs.device), chance)
+        return _results(network, inputs, out, d_out)
+
+    stock = reference(model, x, dtype)
+    wide = x.detach().cpu().double().requires_grad_()
+    exact = reference(deepcopy(model).cpu().double(), wide, torch.float32)
+    return [gap(name, ours[name], stock[name], exact[name], dtype) for name in exact]

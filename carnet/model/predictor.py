@@ -1,0 +1,70 @@
+"""A trained model at its lowest latency."""
+
+from collections.abc import Callable
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+
+from carnet.kernels.window import Window
+from carnet.model.inference import Inference
+from carnet.model.module import CARNet, check_batch
+from carnet.model.precision import autocast, compute_dtype
+from carnet.model.replay import Replayed
+from carnet.model.weights import cast
+
+_TABLE_CELLS = 2**22  # the cycle terms of every phase are kept while they are fewer than this
+_GRAPH_ROWS = 2**14  # larger batches hide the launches, and a graph would pin their memory
+_GRAPHS = 4
+
+
+class Predictor:
+    """`predictor(x, phase)` is `model.eval()(x, phase)` for the weights as they are now.
+
+    It casts and folds them once, keeps the cycle's terms for every phase of a small model, and on
+    a GPU replays small batches as a graph. It has no gradients, and serves one thread at a time.
+    """
+
+    def __init__(self, model: CARNet, precision: str = "fp32") -> None:
+        self.model, self.precision = deepcopy(model).float().eval(), precision
+        self.device = model.cycle.device
+        self._dtype = compute_dtype(precision, self.device)
+        config = model.config
+        with torch.no_grad(), autocast(torch.float32, self.device):
+            weights = cast(self.model.state_dict(), config, self._dtype)
+            self._inference, self._tables = Inference(config, weights), None
+            if config.cycle * config.channels * config.d_model * config.layers <= _TABLE_CELLS:
+                phases = torch.arange(config.cycle, device=self.device)
+                self._tables = self._inference.tabulate(phases)
+        self._graphs: dict[int, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[CARNet, str]]:
+        return Predictor, (self.model, self.precision)
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor, phase: Tensor) -> Tensor:
+        check_batch(self.model.config, self.device, x, phase)
+        batch = len(x)
+        if batch not in self._graphs:
+            small = x.is_cuda and 0 < batch * x.shape[2] <= _GRAPH_ROWS
+            if not small or len(self._graphs) == _GRAPHS:
+                return self._forecast(x.float(), phase.to(self.device, torch.int64).contiguous())
+            with torch.inference_mode(False):
+                own = (
+                    x.new_empty(x.shape, dtype=torch.float32),
+                    x.new_empty(batch, dtype=torch.long),
+                )
+            self._graphs[batch] = (*own, Replayed(lambda: self._forecast(*own), self.device))
+        own_x, own_phase, replay = self._graphs[batch]
+        own_x.copy_(x)
+        own_phase.copy_(phase)
+        return replay().clone()
+
+    def _forecast(self, x: Tensor, phase: Tensor) -> Tensor:
+        if self.model.backend == "reference" or len(x) == 0:
+            with autocast(self._dtype, self.device):
+                return self.model(x, phase)
+        which = None if self._tables is None else phase % self.model.config.cycle
+        with autocast(torch.float32, self.device):
+            encoded = self._inference.encode(Window(x), phase, self._tables, which)
+            return self._inference.forecast(*encoded)

@@ -1,0 +1,37 @@
+"""Repeated work as a CUDA graph."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+R = TypeVar("R")
+
+
+class Replayed(Generic[R]):
+    """Each call does `work` once: eagerly at first, and then on a GPU by replaying a graph of it.
+
+    `work` takes its inputs from tensors that stay in place, and a replay overwrites its result.
+    The eager calls compile the kernels and are real ones, so nothing has to be undone.
+    """
+
+    def __init__(self, work: Callable[[], R], device: torch.device) -> None:
+        self.work, self.device = work, device
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.eager_calls = 2
+
+    def __call__(self) -> R:
+        if self.device.type != "cuda" or self.eager_calls > 0:
+            self.eager_calls -= 1
+            return self.work()
+        with torch.cuda.device(self.device):
+            if self.graph is None:
+                stream = torch.cuda.current_stream()
+                if stream == torch.cuda.default_stream():  # which cannot be captured
+                    stream = torch.cuda.Stream()
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    self.result = self.work()
+                self.graph = graph
+            self.graph.replay()
+        return self.result

@@ -1,0 +1,134 @@
+"""Forecasting and scoring many windows. Every window counts, whatever the batch size."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from carnet.errors import CarnetError
+from carnet.model.inference import Inference
+from carnet.model.module import CARNet
+from carnet.model.precision import autocast, compute_dtype
+from carnet.model.weights import cast
+from carnet.training.losses import masked_error
+from carnet.training.step import is_fused
+from carnet.training.windows import Windows
+
+_CPU_ROWS = 2**11  # a batch's activations then stay in the cache
+_GPU_ROWS = 2**18  # more gains nothing
+
+
+class Score(NamedTuple):
+    mse: float
+    mae: float
+
+
+def lookback_of(model: Any, lookback: int | None) -> int:
+    return model.config.lookback if lookback is None else lookback
+
+
+class _Reader:
+    """One model reading batches of `windows`."""
+
+    def __init__(
+        self, model: nn.Module, windows: Windows, lookback: int | None, precision: str
+    ) -> None:
+        self.model, self.windows = model.eval(), windows
+        self.lookback, self.device = lookback_of(model, lookback), windows.values.device
+        self.dtype = compute_dtype(precision, self.device)
+        windows.check(self.lookback)
+        self.inference, self.cycle, self.row_width = None, 1, 8192
+        if isinstance(model, CARNet) and is_fused(model):
+            config = model.config
+            self.inference = Inference(config, cast(model.state_dict(), config, self.dtype))
+            self.cycle, self.row_width = config.cycle, 8 * max(config.d_model, config.d_ff)
+        self.row_width += 4 * (self.lookback + windows.horizon)
+
+    def _encode(self, origins: Tensor, phase: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Both arguments are on the host, so finding the distinct phases waits for nothing."""
+        assert self.inference is not None
+        window = self.windows.inputs(self._send(origins - self.lookback), self.lookback)
+        distinct, which = (phase % self.cycle).unique(return_inverse=True)
+        if 2 * len(distinct) > len(phase):
+            return self.inference.encode(window, self._send(phase))
+        tables = self.inference.tabulate(self._send(distinct))
+        return self.inference.encode(window, self._send(phase), tables, self._send(which))
+
+    def _send(self, indices: Tensor) -> Tensor:
+        return indices.to(self.device, non_blocking=self.device.type == "cuda")
+
+    @torch.no_grad()
+    def forecast(self, origins: Tensor, phase: Tensor) -> Tensor:
+        if self.inference:
+            with autocast(torch.float32, self.device):
+                return self.inference.forecast(*self._encode(origins, phase))
+        x = self.windows.inputs(self._send(origins - self.lookback), self.lookback).dense()
+        with autocast(self.dtype, self.device):
+            return self.model(x, self._send(phase)).float()
+
+    @torch.no_grad()
+    def error_sums(self, origins: Tensor, phase: Tensor) -> Tensor:
+        assert self.inference is not None
+        with autocast(torch.float32, self.device):
+            truth = self.windows.targets(self._send(origins), 0)
+            return self.inference.error_sums(*self._encode(origins, phase), truth)
+
+
+def _batches(readers: list[_Reader], windows: Windows) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Positions, origins and phases on the host, sorted by phase so that a batch shares a few."""
+    rows, device = _CPU_ROWS, windows.values.device
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+        fitting = free // (2 * 4 * max(reader.row_width for reader in readers))
+        rows = min(_GPU_ROWS, 1 << max(fitting, 1).bit_length() - 1)
+    origins = windows.origins.cpu()
+    phase = windows.phase[origins.to(windows.phase.device)].cpu()
+    order = (phase % readers[0].cycle).argsort(stable=True)
+    for positions in order.split(max(1, rows // windows.values.shape[1])):
+        yield positions, origins[positions], phase[positions]
+
+
+def _mean_forecast(readers: list[_Reader], origins: Tensor, phase: Tensor) -> Tensor:
+    total = readers[0].forecast(origins, phase)
+    for reader in readers[1:]:
+        total = total + reader.forecast(origins, phase)
+    return total if len(readers) == 1 else total.div_(len(readers))
+
+
+def forecasts(
+    models: Sequence[nn.Module],
+    windows: Windows,
+    *,
+    lookback: int | None = None,
+    precision: str = "fp32",
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The mean forecast of `models` in batches: positions in `windows.origins`, and [b, H, C]."""
+    readers = [_Reader(model, windows, lookback, precision) for model in models]
+    for positions, origins, phase in _batches(readers, windows):
+        yield positions.to(windows.origins.device), _mean_forecast(readers, origins, phase)
+
+
+def score(
+    models: Sequence[nn.Module],
+    windows: Windows,
+    *,
+    lookback: int | None = None,
+    precision: str = "fp32",
+) -> Score:
+    """The errors of the mean forecast of `models`, over all observed cells of `windows`."""
+    readers = [_Reader(model, windows, lookback, precision) for model in models]
+    parts = []
+    for _, origins, phase in _batches(readers, windows):
+        if len(readers) == 1 and readers[0].inference:
+            parts.append(readers[0].error_sums(origins, phase))
+            continue
+        truth = windows.targets(origins.to(windows.values.device), 0).dense()
+        error = masked_error(_mean_forecast(readers, origins, phase), truth)
+        sums = error.square().sum(), error.abs().sum(), truth.isnan().logical_not_().sum().float()
+        parts.append(torch.stack(sums)[None])
+    squared, absolute, cells = torch.cat(parts).cpu().double().sum(0).tolist()
+    if not cells:
+        raise CarnetError("The rows to score hold no observed value. Give more or other rows.")
+    return Score(squared / cells, absolute / cells)

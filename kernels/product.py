@@ -1,0 +1,154 @@
+"""What the Triton kernels share: the tile loop, its plain loaders, and GELU.
+
+A loader takes a tuple that describes its lanes (the rows or columns of the output tile) and returns
+their [lanes, depth] slice, with zeros outside the operand. Kernels differ in loaders and epilogues.
+"""
+
+from __future__ import annotations
+
+from carnet.kernels.language import cdiv, jit, tl
+from carnet.kernels.tiles import Tile
+
+
+def grid_for(tile: Tile, rows: int, width: int) -> tuple[int]:
+    """The grid that `locate` reads."""
+    return (cdiv(rows, tile.BM) * cdiv(width, tile.BN),)
+
+
+@jit
+def locate(N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
+    """This program's rows and columns. Neighbours share rows, which then come from the cache."""
+    across: tl.constexpr = (N + BN - 1) // BN
+    row = tl.program_id(0) // across * BM + tl.arange(0, BM)
+    column = tl.program_id(0) % across * BN + tl.arange(0, BN)
+    return row, column
+
+
+@jit
+def lanes(
+    base: tl.tensor, lane: tl.tensor, count: tl.tensor, stride: tl.tensor, depth_stride: tl.tensor
+) -> tl.tuple:
+    """Describe the lanes `lane` of a strided matrix with `count` of them."""
+    return base + lane.to(tl.int64) * stride, lane < count, depth_stride
+
+
+@jit
+def strided(source: tl.tuple, depth: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """The loader for `lanes`."""
+    start, live, stride = source
+    at = start[:, None] + (depth.to(tl.int64) * stride)[None, :]
+    return tl.load(at, live[:, None] & (depth < stop)[None, :], 0.0)
+
+
+@jit
+def activated(source: tl.tuple, depth: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """The loader for the GELU of `lanes`."""
+    x = strided(source, depth, stop)
+    return gelu(x.to(tl.float32), x.dtype)
+
+
+@jit
+def multiply(
+    total: tl.tensor,
+    LEFT: tl.constexpr,
+    left: tl.tuple,
+    RIGHT: tl.constexpr,
+    right: tl.tuple,
+    start: tl.tensor,
+    stop: tl.tensor,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Add left · rightᵀ over the depths from `start` to `stop` to the fp32 tile `total`."""
+    for first in range(start, stop, BK):
+        depth = first + tl.arange(0, BK)
+        a = LEFT(left, depth, stop).to(DTYPE)
+        b = RIGHT(right, depth, stop).to(DTYPE)
+        total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+    return total
+
+
+@jit
+def weighted(
+    LEFT: tl.constexpr,
+    left: tl.tuple,
+    weight: tl.tuple,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """The tile of left · weightᵀ, in the dtype of `weight` (from `lanes`) with fp32 sums."""
+    total = tl.zeros((left[1].shape[0], weight[1].shape[0]), tl.float32)
+    return multiply(total, LEFT, left, strided, weight, 0, K, BK, weight[0].dtype.element_ty)
+
+
+@jit
+def lane_sums(source: tl.tuple, start: tl.tensor, stop: tl.tensor, BK: tl.constexpr) -> tl.tensor:
+    """Sum each of `lanes` over the depths from `start` to `stop`, in fp32 and in a fixed order."""
+    total = tl.zeros((source[1].shape[0], BK), tl.float32)
+    for first in range(start, stop, BK):
+        total += strided(source, first + tl.arange(0, BK), stop).to(tl.float32)
+    return tl.sum(total, 1)
+
+
+@jit
+def load_vector(base: tl.tensor, column: tl.tensor, N: tl.tensor) -> tl.tensor:
+    """A bias or a gain as an fp32 row."""
+    return tl.load(base + column, column < N, 0.0).to(tl.float32)[None, :]
+
+
+@jit
+def load_tile(
+    base: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    N: tl.tensor,
+) -> tl.tensor:
+    """An fp32 tile of a matrix with contiguous rows, with zeros outside it."""
+    return strided(lanes(base, row, rows, stride, 1), column, N).to(tl.float32)
+
+
+@jit
+def store_tile(
+    base: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    N: tl.tensor,
+    tile: tl.tensor,
+) -> None:
+    at = base + row.to(tl.int64)[:, None] * stride + column[None, :]
+    tl.store(at, tile.to(base.dtype.element_ty), (row < rows)[:, None] & (column < N)[None, :])
+
+
+@jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@jit
+def gelu(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """GELU of fp32 `x` for a result in DTYPE.
+
+    erf would add two fifths to a kernel's time. The tanh form is within 5e-4 of it, less than bf16
+    rounds away, so bf16 takes the hardware's tanh.
+    """
+    if DTYPE.is_bf16():
+        signed = _tanh(x * (0.7978845608028654 + 0.035677408136300125 * x * x))
+    else:
+        signed = tl.erf(x * 0.7071067811865476)
+    return 0.5 * x * (1 + signed)
+
+
+@jit
+def gelu_slope(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The derivative of `gelu`."""
+    if DTYPE.is_bf16():
+        signed = _tanh(x * (0.7978845608028654 + 0.035677408136300125 * x * x))
+        density = (1 - signed * signed) * (0.3989422804014327 + 0.05351611220445019 * x * x)
+    else:
+        signed = tl.erf(x * 0.7071067811865476)
+        density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    return 0.5 * (1 + signed) + x * density

@@ -1,0 +1,92 @@
+"""Windows of a series as an operand. Kernels read them in place, so a batch is never built."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from carnet.kernels.language import jit, tl
+
+
+class Window(NamedTuple):
+    """The batch `values[index]`, or `values` itself, for `values` [n, steps, C] of any strides."""
+
+    values: Tensor
+    index: Tensor | None = None
+
+    @classmethod
+    def of_series(cls, series: Tensor, starts: Tensor, steps: int) -> Window:
+        """The windows of `series` [N, C] that begin at the rows `starts`."""
+        return cls(series.unfold(0, steps, 1).mT, starts)
+
+    @property
+    def batch(self) -> int:
+        return len(self.values if self.index is None else self.index)
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.values.shape[2]
+
+    def dense(self) -> Tensor:
+        """The batch itself, [B, steps, C]."""
+        return self.values if self.index is None else self.values[self.index]
+
+    def by_row(self, dtype: torch.dtype) -> Tensor:
+        """A copy of the batch as [B·C, steps], for the twins."""
+        by_channel = self.dense().mT.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return by_channel.view(self.rows, -1)
+
+    def arguments(self) -> dict[str, Any]:
+        """The kernel arguments that `window_rows` takes."""
+        strides = ("sample_stride", "step_stride", "channel_stride")
+        return {
+            **self._asdict(),
+            "rows": self.rows,
+            "channels": self.values.shape[2],
+            **dict(zip(strides, self.values.stride(), strict=True)),
+        }
+
+
+@jit
+def window_rows(
+    row: tl.tensor,
+    values: tl.tensor,
+    index: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    sample_stride: tl.tensor,
+    step_stride: tl.tensor,
+    channel_stride: tl.tensor,
+) -> tl.tuple:
+    """Describe rows (sample, channel) of a window for `transposed`."""
+    sample = (row // channels).to(tl.int64)
+    if index is not None:
+        sample = tl.load(index + sample, row < rows, 0)
+    start = values + sample * sample_stride + (row % channels).to(tl.int64) * channel_stride
+    return start, row < rows, step_stride
+
+
+@jit
+def transposed(source: tl.tuple, step: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """The fp32 loader for `window_rows`. Neighbouring threads read neighbouring channels."""
+    at = source[0][None, :] + (step.to(tl.int64) * source[2])[:, None]
+    return tl.trans(tl.load(at, (step < stop)[:, None] & source[1][None, :], 0.0)).to(tl.float32)
+
+
+@jit
+def store_transposed(
+    out: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    step: tl.tensor,
+    STEPS: tl.constexpr,
+    tile: tl.tensor,
+) -> None:
+    """Write a [rows, steps] tile into contiguous `out` [B, STEPS, C]."""
+    start = (row // channels).to(tl.int64) * STEPS * channels + row % channels
+    at = out + start[None, :] + (step.to(tl.int64) * channels)[:, None]
+    live = (step < STEPS)[:, None] & (row < rows)[None, :]
+    tl.store(at, tl.trans(tile).to(out.dtype.element_ty), live)
