@@ -2,6 +2,8 @@
 
 import typer
 
+from carnet.cli.reproduce import reproduce
+
 # Plain help text: importing rich to draw it would take half of the time that --help is allowed.
 app = typer.Typer(
     add_completion=False,
@@ -14,3 +16,6 @@ app = typer.Typer(
 @app.callback()
 def carnet() -> None:
     """Forecast many related time series. Try `carnet demo` first."""
+
+
+app.command()(reproduce)
