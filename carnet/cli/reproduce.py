@@ -86,8 +86,8 @@ def reproduce(
     else:
         if rows:
             Console(width=100).print(report.table(rows))
-        for name, reason in missing.items():
-            print(f"Not run: {name}. {reason}")
+        if missing:
+            print(f"Not run: {', '.join(missing)}.", *missing.values(), sep="\n  ")
     if not runs:
         raise CarnetError("None of the datasets could be had. The list above says where each is.")
 

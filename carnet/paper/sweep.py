@@ -46,6 +46,7 @@ def single(job: Job, ledger: Ledger | None) -> Sweep:
 
 def sweep(jobs: Sequence[Job], ledger: Ledger) -> Sweep:
     """Complete the jobs. A dataset that cannot be had is passed over, unless it is the only one."""
+    print(f"Runs are recorded in {ledger.path}, and not trained again.", file=sys.stderr)
     done = Sweep([], {})
     for name, group in groupby(jobs, lambda job: job.dataset):
         try:
