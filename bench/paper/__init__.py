@@ -1,0 +1,1 @@
+"""The paper's studies and baselines: `python -m bench.paper --help`."""

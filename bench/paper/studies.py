@@ -1,0 +1,140 @@
+"""The paper's studies. Each yields the rows of its CSV, and names what presents them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bench.paper import figures, tables
+from bench.paper.lab import MODELS, Lab, build, fit
+from carnet.model.config import VARIANTS
+from carnet.paper.datasets import Dataset
+from carnet.paper.runs import Trained, execute, splits_for
+from carnet.paper.settings import Job
+from carnet.paper.sweep import announce
+from carnet.training.scoring import forecasts
+from carnet.training.trainer import train
+from carnet.training.windows import Windows
+
+Rows = list[dict[str, Any]]
+Measure = Callable[..., Rows]  # takes the lab, a model, a horizon and the changed setting
+
+PLOTTED_WINDOWS = 3
+
+
+def scores(lab: Lab, model: str, horizon: int, **changes: Any) -> Rows:
+    run = lab.run(model, horizon, **changes)
+    announce(run)
+    return [run.row()]
+
+
+def timed_scores(lab: Lab, model: str, horizon: int) -> Rows:
+    """Time an epoch afresh, since recorded runs may have shared the machine. The first warms up."""
+    (row,) = scores(lab, model, horizon)
+    job = lab.job(model, horizon)
+    training, validation, _ = splits_for(job, lab.data)
+    network = build(job).to(training.values.device)
+    history = train(network, training, validation, replace(job.plan(), epochs=2))
+    return [row | {"epoch_seconds": round(history[-1].seconds, 3)}]
+
+
+def curves(lab: Lab, model: str, horizon: int) -> Rows:
+    """The last channel's forecasts at evenly spaced test windows, with history and truth.
+
+    The record keeps no weights, so this always trains. Its runs then serve the other studies.
+    """
+    job, rows = lab.job(model, horizon), []
+    test = splits_for(job, lab.data).test
+    spacing = len(test.origins) // (PLOTTED_WINDOWS + 1)
+    shown = test.at(test.origins[spacing::spacing][:PLOTTED_WINDOWS].contiguous())
+
+    def fit_and_forecast(job: Job, training: Windows, validation: Windows) -> Trained:
+        trained = fit(job, training, validation)
+        for positions, batch in forecasts(trained.members, shown):
+            for origin, y in zip(shown.origins[positions].tolist(), batch, strict=True):
+                forecast = [None] * job.lookback + y[:, -1].tolist()
+                window = {"model": model, "dataset": job.dataset, "horizon": horizon}
+                for step, value in enumerate(forecast, start=-job.lookback):
+                    truth = lab.data.values[origin + step, -1]
+                    point = {"origin": origin, "step": step, "truth": truth, "forecast": value}
+                    rows.append(window | point)
+        return trained
+
+    run = execute(job, lab.data, fit_and_forecast)
+    if lab.ledger.find(job, lab.data) is None:
+        lab.ledger.add(run)
+    announce(run)
+    return rows
+
+
+@dataclass(frozen=True)
+class Study:
+    """Each of `models`, at each of the `values` of one `setting` of its job, at each horizon.
+
+    `horizons` is how many of the dataset's four it takes by default, from the shortest.
+    """
+
+    about: str
+    models: Sequence[str] = ("CARNet",)
+    setting: str | None = None
+    values: Callable[[Dataset], Sequence[Any]] = lambda _: [None]
+    horizons: int = 4
+    measure: Measure = scores
+    table: Callable[[pd.DataFrame, str | None], str] | None = tables.comparison
+    figure: Callable[[pd.DataFrame, Path], None] | None = None
+
+    def results(self, lab: Lab, horizons: Sequence[int], values: Sequence[Any]) -> Iterator[Rows]:
+        for horizon, model, value in product(horizons, self.models, values):
+            changes = {self.setting: value} if self.setting else {}
+            yield self.measure(lab, model, horizon, **changes)
+
+
+STUDIES = {
+    "components": Study("CARNet without each part", setting="variant", values=lambda _: VARIANTS),
+    "lookback": Study(
+        "error against the look-back",
+        setting="lookback",
+        values=lambda _: (48, 96, 192, 336, 720),
+        figure=figures.lookback,
+    ),
+    "cycle": Study(
+        "a cycle of a day less one step, a day, a week and two weeks",
+        models=("CARNet", "TQNet"),
+        setting="cycle",
+        values=lambda data: (data.day - 1, data.day, 7 * data.day, 14 * data.day),
+        figure=figures.cycle,
+    ),
+    "seeds": Study(
+        "mean and spread over three seeds",
+        setting="seed",
+        values=lambda _: (2024, 2025, 2026),
+        table=tables.spread,
+    ),
+    "budget": Study(
+        "at most 10 epochs",
+        models=("CARNet", "TQNet", "SOFTS"),
+        setting="max_epochs",
+        values=lambda _: (10,),
+    ),
+    "rcf": Study("CARNet against RCF+SOFTS", models=("CARNet", "RCF+SOFTS")),
+    "baselines": Study("CARNet against every baseline", models=MODELS),
+    "efficiency": Study(
+        "parameters, epoch time and error",
+        models=MODELS,
+        horizons=1,
+        measure=timed_scores,
+        table=tables.efficiency,
+        figure=figures.efficiency,
+    ),
+    "forecasts": Study(
+        "forecasts beside the truth",
+        models=("CARNet", "TQNet"),
+        horizons=1,
+        measure=curves,
+        table=None,
+        figure=figures.forecasts,
+    ),
+}

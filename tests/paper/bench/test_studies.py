@@ -1,0 +1,105 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from bench.paper import lab as laboratory
+from bench.paper.__main__ import main
+from bench.paper.lab import MODELS, Lab, stated_job
+from bench.paper.summary import summary
+from carnet import cli
+from carnet.paper.datasets import DATASETS
+from carnet.paper.ledger import Ledger
+from carnet.paper.protocol import load
+from carnet.paper.runs import Outcome, Run, execute
+
+
+@pytest.fixture
+def study(small, monkeypatch):
+    for model, sizes in laboratory._SIZES.items():
+        monkeypatch.setitem(laboratory._SIZES, model, sizes | {"d_model": 16, "max_epochs": 2})
+
+    def conduct(name, options=""):
+        main([name, "ETTh1", "--horizons", "96", "--out", "out", *options.split()])
+        return pd.read_csv(f"out/{name}_ETTh1.csv")
+
+    return conduct
+
+
+def test_studies_and_the_sweep_train_their_common_run_once(study, scored):
+    with pytest.raises(SystemExit):
+        cli.main(["reproduce", "ETTh1", "--horizon", "96", "--results", "out/runs.csv"])
+    assert study("components")["mse"].nunique() == 4
+    seeds = study("seeds")
+    assert len(scored) == 1 + 3 + 2
+    assert f"{seeds['mse'].mean():.4f} ± " in Path("out/seeds_ETTh1.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("name", "values"), [("lookback", [48, 192]), ("cycle", [23, 168])])
+def test_a_varied_setting_reaches_the_model(study, name, values):
+    results = study(name, f"--values {values[0]} {values[1]}")
+    assert results[name].unique().tolist() == values
+    assert results["parameters"].is_unique
+    assert Path(f"out/{name}_ETTh1.png").stat().st_size
+
+
+def test_every_baseline_trains_at_the_rate_that_validation_prefers(study, scored):
+    results = study("efficiency").set_index("model")
+    assert tuple(results.index) == MODELS
+    assert (results["epoch_seconds"] > 0).all()
+    trials = pd.read_csv("out/runs.csv").groupby("model")["val_mse"]
+    assert trials.size().to_dict() == dict.fromkeys(MODELS, 3) | {"CARNet": 1, "TQNet": 1}
+    assert results["val_mse"].to_dict() == pytest.approx(trials.min().to_dict())
+    scored.clear()
+    assert study("rcf")["model"].tolist() == ["CARNet", "RCF+SOFTS"]
+    assert not scored
+
+
+def test_plotted_forecasts_line_up_with_the_truth(study):
+    points = study("forecasts", "--models CARNet --epochs 4").dropna()
+    assert len(points) == 3 * 96
+    truth = points["truth"]
+    errors = [(points["forecast"] - truth.shift(lag)).abs().mean() for lag in (-1, 0, 1)]
+    assert min(errors) == errors[1]
+    assert Path("out/forecasts_ETTh1.png").stat().st_size
+
+
+def test_a_budget_borrows_only_a_run_that_stopped_within_it(small, scored):
+    data = load(DATASETS["ETTh1"])
+    lab = Lab(
+        data, Ledger(Path("runs.csv")), {"max_epochs": 30, "patience": 1, "learning_rate": 0.1}
+    )
+    stopped = lab.run("CARNet", 96).outcome
+    assert stopped.epochs < 30
+    borrowed = lab.run("CARNet", 96, max_epochs=stopped.epochs)
+    assert len(scored) == 1
+    assert execute(borrowed.job, data).outcome.mse == stopped.mse
+    assert lab.run("CARNet", 96, max_epochs=1).outcome.epochs == 1
+
+
+def test_the_summary_counts_only_standard_runs_and_marks_the_rest():
+    def rows(name, mse, mae, horizons=(96, 192, 336, 720), sha256=None, **changes):
+        outcome = Outcome(mse, mae, 0, 1, 1, 1, "", "CPU", 1, "")
+        for horizon in horizons:
+            job = replace(stated_job("CARNet", name, horizon), **changes)
+            row = Run(job, sha256 or DATASETS[name].sha256, outcome).row()
+            yield {column: str(value) for column, value in row.items()}
+
+    text = summary(
+        [
+            *rows("ETTh1", 0.444, 0.4),
+            *rows("ETTh1", 0.9, 0.9, seed=1),
+            *rows("ETTh1", 0.9, 0.9, sha256="generated"),
+            *rows("ETTh2", 0.3, 0.3, horizons=[96]),
+            *rows("ETTh1", 0.42, 0.43, recipe="auto"),
+            *rows("ETTm1", 0.34, 0.37, recipe="auto", other_lookback=336),
+        ]
+    )
+    assert "| ETTh1 | **mean** | 0.444 / 0.400 | 0.434 / 0.434 | +0.010 / -0.034 |" in text
+    assert "| ETTh2 | **mean** | not run |" in text
+    assert "Not run: ETTm1, ETTm2, Weather, ECL" in text
+    assert "| 0.429 / 0.427 | missed MAE |" in text
+    assert "| 0.368 / 0.378 |  |" in text
+    assert "| 0.345 | met |" in text
+    assert "0.900" not in text
