@@ -1,0 +1,117 @@
+"""Fit once on the rows before the first cutoff, then forecast from each cutoff in turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from carnet.data import Panel, backtest_frame
+from carnet.errors import CarnetError
+from carnet.forecasting.fitting import masked
+from carnet.forecasting.intervals import Calibration
+from carnet.forecasting.memory import check_windows
+from carnet.forecasting.naive import Comparison
+from carnet.forecasting.predicting import Bands, gap_notes, make_bands
+from carnet.forecasting.replay import History
+from carnet.forecasting.settings import Settings, check_count
+from carnet.forecasting.state import State
+
+TESTED_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Backtest:
+    panel: Panel
+    targets: np.ndarray
+    origins: np.ndarray  # the row of each window's first forecast step
+    values: np.ndarray  # [windows, horizon, targets]
+    truth: np.ndarray
+    bands: Bands
+    scores: Comparison  # beside the seasonal-naive that validation preferred
+    notes: tuple[str, ...]
+
+    def frame(self) -> Any:
+        """Forecasts, truth and cutoffs in the form that the data came in."""
+        return backtest_frame(
+            self.panel,
+            self.origins,
+            self.values,
+            self.truth,
+            bands=self.bands,
+            targets=self.targets.tolist(),
+        )
+
+    def coverage(self) -> dict[float, float]:
+        """The share of observed values that each band holds."""
+        shares = {}
+        for level, (low, high) in self.bands.items():
+            scored = np.count_nonzero(~np.isnan(self.truth - low))
+            inside = np.count_nonzero((low <= self.truth) & (self.truth <= high))
+            shares[level] = float(inside / max(scored, 1))
+        return shares
+
+
+def split(
+    settings: Settings, panel: Panel, n_windows: int | None, step_size: int | None
+) -> tuple[Panel, np.ndarray]:
+    """The rows to fit on, and the windows' origins. The last window ends with the data."""
+    settings.check()
+    rows, horizon = len(panel), settings.horizon
+    step_size = horizon if step_size is None else step_size
+    check_count("step_size", step_size)
+    if n_windows is None:
+        n_windows = max(round((TESTED_SHARE * rows - horizon) / step_size), 0) + 1
+    check_count("n_windows", n_windows)
+    first = rows - horizon - (n_windows - 1) * step_size
+    if first < 1:
+        raise CarnetError(
+            f"The backtest's windows cover {rows - first:,} rows, and the data has {rows:,}. "
+            "Use a smaller n_windows, step_size or horizon."
+        )
+    check_windows(n_windows, horizon, len(settings.target_names() or panel.channels))
+    return replace(panel, values=panel.values[:first]), first + step_size * np.arange(n_windows)
+
+
+def backtest(state: State, panel: Panel, origins: np.ndarray, levels: Sequence[float]) -> Backtest:
+    """Forecast `panel` at `origins` with a `state` that was fitted on the rows before them."""
+    model = state.model
+    panel = masked(panel, model.markers)
+    history = History.of(panel, model.scaler, model.targets, model.horizon, model.device)
+    values = history.forecast(model, origins)
+    widths = _rolling_widths(state, history, origins, levels) if levels else {}
+    bands = make_bands(model, values, widths)
+    return Backtest(
+        panel=panel,
+        targets=model.targets,
+        origins=origins,
+        values=values,
+        truth=history.truth(model, origins),
+        bands=bands,
+        scores=history.compare(model, origins, values, state.validation.naive_period),
+        notes=(*panel.notes, *gap_notes(model, panel.channels, values, bands)),
+    )
+
+
+def _rolling_widths(
+    state: State, history: History, origins: np.ndarray, levels: Sequence[float]
+) -> dict[float, np.ndarray]:
+    """Half-widths [windows, horizon, targets] from the latest errors complete at each cutoff."""
+    model, sampling = state.model, state.sampling
+    training_rows = origins[0] - (state.recent.first + len(state.recent) - state.held_out)
+    # The fit's own sample, carried on at the same stride up to the last cutoff.
+    first = sampling.origins(training_rows, origins[0] - model.horizon)[0]
+    sample = np.arange(first, origins[-1] - model.horizon + 1, sampling.stride)
+    ends = np.searchsorted(sample, origins - model.horizon, "right")
+
+    shape = (model.horizon, len(model.targets))
+    widths = {level: np.empty((len(origins), *shape)) for level in levels}
+    errors, done = np.empty((0, *shape), np.float32), 0
+    for end in np.unique(ends):
+        fresh = sample[done:end][-sampling.size :]
+        latest = history.forecast(model, fresh) - history.truth(model, fresh)
+        errors, done = np.concatenate([errors, latest], dtype=np.float32)[-sampling.size :], end
+        calibration = Calibration.of(errors)
+        for level in levels:
+            widths[level][ends == end] = calibration.width(level)
+    return widths

@@ -1,0 +1,111 @@
+"""Find the length of the pattern that a series repeats.
+
+Raw autocorrelation mistakes trends and random walks for cycles. So the series is whitened first:
+its spectrum is divided by its own running median, which flattens noise of any colour and leaves
+only sharp lines standing. A length is then scored by the autocorrelation at all of its multiples.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+MAX_CHANNELS = 128  # an even sample of the channels votes
+MAX_ROWS = 65_536  # the latest rows vote, or as many more as a calendar cycle needs
+MAX_UNEXPECTED = 4096  # the longest cycle that neither the calendar nor a shorter cycle suggests
+MAX_MULTIPLE = 12  # how many times longer one round may make a cycle, unless the calendar agrees
+
+# Standard errors by which a length must stand out. The search over all lengths has thousands of
+# chances to be fooled, and the calendar has a few.
+EXPECTED, UNEXPECTED = 3.0, 6.5
+
+_NEIGHBOURS = 16  # half-bins on each side that give a frequency its background
+
+
+def find_cycle(values: np.ndarray, calendar: Sequence[int] = ()) -> int:
+    """The cycle of `values` [rows, channels] in steps, or 1 where nothing repeats.
+
+    `calendar` holds the lengths that the time step suggests, such as 24 and 168 for hours. Each
+    round removes the pattern found so far and looks for a multiple in what is left, so a day
+    grows into a week only when the weekdays really differ.
+    """
+    changes = _changes(values[-max((MAX_ROWS, *(4 * length for length in calendar))) :])
+    rows = changes.shape[1]
+    cycle = 1
+    while changes.size:
+        expected = [*calendar, 7 * cycle] if cycle > 1 else calendar
+        longest = min(rows // 3, cycle * MAX_MULTIPLE if cycle > 1 else MAX_UNEXPECTED)
+        bars = dict.fromkeys(range(2 * cycle, longest + 1, cycle), UNEXPECTED)
+        bars |= {w: EXPECTED for w in expected if cycle < w <= rows // 2 and w % cycle == 0}
+        found = _strongest(changes - _pattern(changes, cycle), bars)
+        if found is None:
+            break
+        cycle = found
+    return cycle
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    """Step-to-step changes [channels, rows - 1] of a sample of channels, each of unit variance."""
+    steps = np.arange(len(values))
+    varying = np.flatnonzero(np.fmax.reduce(values) > np.fmin.reduce(values))
+    voters = []
+    for channel in varying[:: max(1, -(-len(varying) // MAX_CHANNELS))]:
+        seen = np.isfinite(values[:, channel])
+        change = np.diff(np.interp(steps, steps[seen], values[seen, channel]))
+        limit = 4 * np.quantile(np.abs(change[change != 0]), 0.99, method="lower")
+        change = change.clip(-limit, limit)  # a wild value would drown every line
+        if change.std() > 1e-2 * abs(change.mean()):  # a straight line repeats only its rounding
+            voters.append((change - change.mean()) / change.std())
+    return np.array(voters).reshape(len(voters), len(values) - 1)
+
+
+def _pattern(changes: np.ndarray, cycle: int) -> np.ndarray:
+    """Each channel's mean at each phase of `cycle`, laid out over all rows."""
+    phase = np.arange(changes.shape[1]) % cycle
+    sums = np.array([np.bincount(phase, channel) for channel in changes])
+    return (sums / np.bincount(phase))[:, phase]
+
+
+def _strongest(changes: np.ndarray, bars: dict[int, float]) -> int | None:
+    """The length that stands out most among those that clear their bar."""
+    if not bars:
+        return None
+    rows = changes.shape[1]
+    edge = np.minimum(np.arange(1, rows + 1), np.arange(rows, 0, -1))
+    tapered = changes * np.sin(np.pi / 2 * np.minimum(edge / (0.1 * rows), 1)) ** 2
+    lines = _whitened_spectrum(tapered)
+    noise = max(lines.clip(max=6).std(), 0.3)
+    autocorrelation = np.fft.irfft(lines - 1)[:rows]
+    scores = {}
+    for length, bar in bars.items():
+        # The comb over lags equals the power above background at the harmonics of `length`.
+        excess = length * (autocorrelation[::length].sum() - autocorrelation[0] / 2)
+        # A few harmonics have a heavier tail than many, and each one costs weights to learn.
+        if excess > bar * noise * (np.sqrt(length / 2) + 2.5) + 0.1 * length:
+            scores[length] = excess / length**0.75  # short first: a later round may multiply it
+    if not scores:
+        return None
+    best = max(scores, key=scores.__getitem__)
+    # Lengths that drift apart by half a turn over all rows score alike. Among them the calendar
+    # decides, or else the exact frequency of the strongest harmonic.
+    alike = [length for length in bars if abs(rows / length - rows / best) < 0.5]
+    for length in alike:
+        if bars[length] == EXPECTED:
+            return length
+    harmonic = 1 + lines[2 * rows * np.arange(1, best // 2 + 1) // best].argmax()
+    turns = 2j * np.pi * harmonic * np.arange(rows)
+    return max(alike, key=lambda length: float(np.linalg.norm(tapered @ np.exp(turns / length))))
+
+
+def _whitened_spectrum(changes: np.ndarray) -> np.ndarray:
+    """Power over background at each half-bin [rows + 1]: about 1 for noise of any colour."""
+    rows = changes.shape[1]
+    power = (np.abs(np.fft.rfft(changes, 2 * rows)) ** 2).mean(0) / rows
+    around = sliding_window_view(np.pad(power, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1)
+    background = np.median(around, axis=1)
+    # A trend piles its power against frequency zero. A line must also top what lies below it.
+    for k in range(min(_NEIGHBOURS, len(power))):
+        background[k] = max(background[k], np.quantile(power[: k + 1], 0.25))
+    # The floors keep rounding, and the leakage around a noiseless line, from shaping the result.
+    lines = power / np.maximum(background, 3e-3 * around.max(1) + 1e-7)
+    return lines / max(lines.clip(max=6).mean(), 1)

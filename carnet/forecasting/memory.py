@@ -1,0 +1,49 @@
+"""Refuse a job that cannot fit in memory before any of it is allocated."""
+
+import psutil
+import torch
+
+from carnet.errors import CarnetError
+from carnet.model.config import CARNetConfig
+
+
+def check_training(config: CARNetConfig, batch_size: int, rows: int, device: torch.device) -> None:
+    """Compare a lower bound on the bytes that training holds with what `device` has free."""
+    d, core, wide = config.d_model, config.d_core, config.d_ff
+    weights = config.layers * d * (7 * d + core + 2 * wide + config.lookback)
+    weights += d * (config.lookback + config.horizon) + config.cycle * config.channels
+    saved = 2 * (config.lookback + config.horizon) + config.layers * (10 * d + 2 * (core + wide))
+    step = 4 * batch_size * config.channels * saved
+    _check(
+        {
+            f"{rows:,} rows of {config.channels:,} channels. Use fewer rows or channels": (
+                8 * rows * config.channels
+            ),
+            f"{weights:,} weights. Use a shorter cycle or a smaller model": 20 * weights,
+            f"a batch of {batch_size:,} x {config.channels:,} channels. Use a smaller batch_size "
+            "or d_model, or fewer channels": step,
+        },
+        device,
+    )
+
+
+def check_windows(windows: int, horizon: int, targets: int) -> None:
+    """The same for forecasts in float64, with their truth, their errors and a yardstick's."""
+    cause = f"{windows:,} windows of {horizon:,} steps and {targets:,} channels"
+    mend = "Use fewer windows or targets, or a shorter horizon"
+    _check({f"{cause}. {mend}": 5 * 8 * windows * horizon * targets})
+
+
+def _check(needs: dict[str, int], device: torch.device | None = None) -> None:
+    """`needs` maps each cause, with its mend, to its bytes. The largest is named."""
+    on_gpu = device is not None and device.type == "cuda"
+    if on_gpu:
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        free = psutil.virtual_memory().available
+    if (total := sum(needs.values())) > free:
+        raise CarnetError(
+            f"This job needs {total / 1e9:,.1f} GB of {'GPU ' * on_gpu}memory where "
+            f"{free / 1e9:,.1f} GB is free, mostly for {max(needs, key=needs.__getitem__)}."
+        )

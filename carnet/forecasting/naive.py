@@ -1,0 +1,46 @@
+"""The yardstick: seasonal-naive forecasts, and errors beside theirs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Standardised errors of the model and of seasonal-naive, over the same cells."""
+
+    mse: float
+    mae: float
+    naive_mse: float
+    naive_mae: float
+    naive_period: int
+
+    @classmethod
+    def of(
+        cls, errors: np.ndarray, naive_errors: np.ndarray, deviation: np.ndarray, period: int
+    ) -> "Comparison":
+        """Score errors [windows, horizon, targets] in units of `deviation` [targets]."""
+        scored = ~np.isnan(errors) & ~np.isnan(naive_errors) & (deviation > 0)
+        cells = max(int(scored.sum()), 1)
+        scale = np.where(deviation > 0, deviation, 1)
+        scores = []
+        for each in (errors, naive_errors):
+            sizes = np.abs(each / scale)[scored]
+            scores += [float(sizes @ sizes) / cells, float(sizes.sum()) / cells]
+        mse, mae, naive_mse, naive_mae = scores
+        return cls(mse, mae, naive_mse, naive_mae, period)
+
+
+def naive_periods(cycle: int, rows: int) -> list[int]:
+    """The day and the week that `cycle` suggests, as far as `rows` of history hold them."""
+    if cycle == 1:
+        return [1]
+    other = cycle // 7 if cycle % 7 == 0 else 7 * cycle
+    return [period for period in (cycle, other) if 1 < period <= rows] or [1]
+
+
+def seasonal_naive(
+    filled: np.ndarray, origins: np.ndarray, horizon: int, period: int
+) -> np.ndarray:
+    """The `period` rows before each origin, repeated: [origins, horizon, channels]."""
+    return filled[origins[:, None] - period + np.arange(horizon) % period]

@@ -1,0 +1,124 @@
+"""Forecast the steps after the end of some data, and renew a model's intervals on newer data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from carnet.data import Panel, forecast_frame
+from carnet.data.notes import listed
+from carnet.errors import CarnetError
+from carnet.forecasting.intervals import Calibration, check_support
+from carnet.forecasting.placing import place
+from carnet.forecasting.replay import History
+from carnet.forecasting.state import Model, State
+from carnet.model.predictor import Predictor
+
+Bands = dict[float, tuple[np.ndarray, np.ndarray]]  # level -> (low, high)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    history: Panel  # the rows that it was made from
+    targets: np.ndarray
+    values: np.ndarray  # [horizon, targets]
+    bands: Bands
+    notes: tuple[str, ...]
+
+    def frame(self) -> Any:
+        """The forecast in the form that the data came in."""
+        return forecast_frame(
+            self.history, self.values, bands=self.bands, targets=self.targets.tolist()
+        )
+
+
+class Engine:
+    """A fitted state with its members frozen for low latency."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.device = state.model.device
+        self.members = [(Predictor(each), each.config.lookback) for each in state.model.members]
+
+    def predict(
+        self,
+        data: Any = None,
+        levels: Sequence[float] = (),
+        *,
+        timezone: str | None = None,
+        start: int | None = None,
+    ) -> Forecast:
+        """Forecast what follows `data`, or else what follows the fitted data."""
+        state, model = self.state, self.state.model
+        lookbacks = model.lookbacks
+        if levels:
+            check_support(levels, int(state.calibration.counts.max()))
+        if data is not None:
+            tail, filled = place(state, data, lookbacks[-1], timezone, start)
+        elif start is None:
+            tail, filled = state.recent, state.filled
+        else:
+            raise CarnetError("start places new data, and none was given. Leave it out.")
+        if len(tail) < lookbacks[-1]:
+            raise CarnetError(
+                f"The data has {len(tail):,} rows, but the model looks back {lookbacks[-1]:,}. "
+                "Give more history, or fit with a shorter lookback."
+            )
+
+        x = torch.from_numpy(model.scaler.inputs(filled)[None]).to(self.device)
+        phase = torch.from_numpy(tail.positions(np.array([len(tail)])) % model.cycle)
+        phase = phase.to(self.device)
+        total = sum(
+            member(x[:, -lookback:], phase).cpu().numpy() for member, lookback in self.members
+        )
+        values = model.scaler.restore(total / len(self.members), filled[-1])[0]
+        values[:, np.isnan(tail.values[-lookbacks[0] :]).all(0)] = np.nan
+        values = values[:, model.targets]
+
+        widths = {level: state.calibration.width(level) for level in levels}
+        bands = make_bands(model, values, widths)
+        notes = (*tail.notes, *gap_notes(model, tail.channels, values, bands))
+        return Forecast(tail, model.targets, values, bands, notes)
+
+
+def recalibrate(state: State, data: Any, timezone: str | None, start: int | None) -> State:
+    """`state` with intervals from the latest errors that `data` shows in full."""
+    model, sampling = state.model, state.sampling
+    needed = model.lookbacks[-1] + model.horizon
+    tail, filled = place(
+        state, data, needed + sampling.stride * (sampling.size - 1), timezone, start
+    )
+    # Errors on rows that the model was trained on would be too small.
+    first = max(model.lookbacks[-1], state.held_out - tail.first)
+    origins = sampling.origins(first, len(tail) - model.horizon)
+    if not len(origins):
+        raise CarnetError(
+            f"Recalibrating needs at least {needed:,} rows, the last {model.horizon:,} of them "
+            "later than the rows that the model was trained on. Give more recent history."
+        )
+    history = History.of(tail, model.scaler, model.targets, model.horizon, model.device, filled)
+    errors = history.forecast(model, origins) - history.truth(model, origins)
+    return replace(state, calibration=Calibration.of(errors))
+
+
+def make_bands(model: Model, values: np.ndarray, widths: dict[float, np.ndarray]) -> Bands:
+    floor = model.scaler.floor[model.targets]
+    return {
+        level: (np.maximum(values - width, floor), values + width)
+        for level, width in widths.items()
+    }
+
+
+def gap_notes(model: Model, channels: Sequence[str], values: np.ndarray, bands: Bands) -> list[str]:
+    """Name the targets whose forecasts or bands [..., targets] were left empty, and say why."""
+    empty = np.isnan(values)
+    gaps = {f"the forecast of {{}} empty: no value in the last {model.lookbacks[0]:,} rows": empty}
+    for level, (low, _) in bands.items():
+        gaps[f"the {level:g}% band of {{}} empty: too few past errors"] = np.isnan(low) & ~empty
+    notes = []
+    for text, gap in gaps.items():
+        if len(which := model.targets[gap.reshape(-1, gap.shape[-1]).any(0)]):
+            notes.append(f"Left {text.format(listed(channels[each] for each in which))}.")
+    return notes
