@@ -2,6 +2,9 @@
 
 import typer
 
+from carnet.cli.backtest import backtest
+from carnet.cli.demo import demo
+from carnet.cli.forecast import fit, forecast, predict
 from carnet.cli.reproduce import reproduce
 
 # Plain help text: importing rich to draw it would take half of the time that --help is allowed.
@@ -18,4 +21,9 @@ def carnet() -> None:
     """Forecast many related time series. Try `carnet demo` first."""
 
 
+app.command()(demo)
+app.command()(forecast)
+app.command()(fit)
+app.command()(predict)
+app.command()(backtest)
 app.command()(reproduce)

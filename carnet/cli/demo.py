@@ -1,0 +1,41 @@
+"""`carnet demo`: the whole job on a generated series, with no file and no network."""
+
+from typing import TYPE_CHECKING
+
+from carnet.cli.options import Out, Plot
+from carnet.forecasting.settings import Settings
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def demo(out: Out = None, plot: Plot = None) -> None:
+    """Forecast a synthetic series, to see the whole job run."""
+    from carnet.cli import report, steps
+    from carnet.data import to_panel
+
+    levels = steps.check([], [80], out, plot)
+    report.say("Demo", "this data is synthetic: generated here, not measured anywhere")
+    panel = to_panel(_synthetic())
+    report.data(panel)
+    state = steps.train(steps.prepare(Settings(24, epochs=8), panel, None, levels))
+    steps.deliver(state, levels, out, plot)
+    report.say("Next", "carnet forecast YOUR_FILE.csv --horizon 24 --level 80 --plot forecast.png")
+
+
+def _synthetic() -> "pd.DataFrame":
+    """Ten weeks of an office's hourly load, solar power and temperature."""
+    import numpy as np
+    import pandas as pd
+
+    time = pd.date_range("2024-04-01", periods=10 * 168, freq="h", name="time")
+    noise = np.random.default_rng(0).normal(size=(4, len(time)))
+    weather = np.convolve(noise[3], 0.98 ** np.arange(200))[: len(time)] / 5
+    daylight = np.sin(np.pi * (time.hour.to_numpy() - 6) / 12)
+    occupied = (time.dayofweek < 5) * np.maximum(daylight + 0.3, 0)
+    columns = {
+        "load": 40 + 35 * occupied + 2 * weather + 2 * noise[0],
+        "solar": np.maximum(daylight * (20 + 2 * weather + noise[1]), 0),
+        "temperature": 14 + 4 * np.roll(daylight, 3) + 1.5 * weather + 0.3 * noise[2],
+    }
+    return pd.DataFrame(columns, time).round(2)

@@ -1,0 +1,101 @@
+"""`carnet forecast`, `fit` and `predict`."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from carnet.cli.options import File, Levels, Out, Plot, Reading, ValSize, expanded
+from carnet.cli.outputs import check_outputs
+from carnet.forecasting.settings import Settings
+
+
+@expanded
+def forecast(
+    file: File,
+    settings: Settings,
+    reading: Reading,
+    out: Out = None,
+    level: Levels = None,
+    plot: Plot = None,
+    val_size: ValSize = None,
+) -> None:
+    """Fit on a file, and forecast what follows its last row.
+
+    The forecast goes to stdout as CSV unless --out is given, and all else to stderr.
+    """
+    from carnet.cli import steps
+
+    levels = steps.check([file], level, out, plot)
+    panel = steps.read(file, reading, settings)
+    state = steps.train(steps.prepare(settings, panel, val_size, levels))
+    steps.deliver(state, levels, out, plot)
+
+
+@expanded
+def fit(
+    file: File,
+    settings: Settings,
+    reading: Reading,
+    out: Annotated[Path, Option(help="The model file to write.")],
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last epoch of an interrupted run.")
+    ] = False,
+    val_size: ValSize = None,
+) -> None:
+    """Fit on a file, and save the model.
+
+    Each epoch is kept in the folder OUT.carnet-checkpoint until the model is saved.
+    """
+    check_outputs([out], [file])
+    from carnet.cli import report, steps
+    from carnet.forecasting import modelfile
+
+    job = steps.prepare(settings, steps.read(file, reading, settings), val_size)
+    checkpoint = out.with_name(f"{out.name}.carnet-checkpoint")
+    if checkpoint.exists() and not resume:
+        report.say("Note", "Starting afresh, since --resume was not given.")
+        shutil.rmtree(checkpoint)
+    if resume and not checkpoint.exists():
+        report.say("Note", "There is no checkpoint to resume, so training starts at epoch 1.")
+    checkpoint.mkdir(exist_ok=True)
+    report.say("Checkpoint", f"{checkpoint}; if the run stops, repeat it with --resume")
+    modelfile.save(out, settings, steps.train(job, checkpoint))
+    shutil.rmtree(checkpoint)
+    report.say("Wrote", out)
+
+
+@expanded
+def predict(
+    model: Annotated[Path, Argument(help="A file that `carnet fit` wrote.")],
+    file: File,
+    reading: Reading,
+    out: Out = None,
+    level: Levels = None,
+    plot: Plot = None,
+    start: Annotated[
+        int | None, Option(help="The position of the first row, for data with no timestamps.")
+    ] = None,
+    recalibrate: Annotated[
+        bool, Option("--recalibrate", help="Set the intervals from the latest errors on the file.")
+    ] = False,
+    timezone: Annotated[
+        str | None, Option(help="The zone of naive stamps, if only the model's or these are naive.")
+    ] = None,
+    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    backend: Annotated[
+        Literal["auto", "reference", "fused"], Option(help="The model's implementation.")
+    ] = "auto",
+) -> None:
+    """Forecast what follows a file's last row with a saved model."""
+    from carnet.cli import steps
+    from carnet.forecasting import modelfile, predicting
+
+    levels = steps.check([model, file], level, out, plot)
+    settings, state = modelfile.load(model, device, backend)
+    settings.timezone = timezone or settings.timezone
+    panel = steps.read(file, reading, settings, like=state)
+    if recalibrate:
+        state = predicting.recalibrate(state, panel, None, start)
+    steps.deliver(state, levels, out, plot, panel, start)
