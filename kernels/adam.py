@@ -1,4 +1,4 @@
-"""Adam over one flat buffer, with the low-precision copy and the running average in the same pass."""
+"""Adam over one flat buffer, with the low-precision copy and the running average in one pass."""
 
 from __future__ import annotations
 

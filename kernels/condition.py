@@ -28,12 +28,12 @@ def _twin(cycle: Cycle, weight: Tensor, bias: Tensor, x: Tensor | None, keep: bo
 
     Without `x` it is the cycle's half alone.
     """
-    total = F.linear(cycle.dense, weight, bias.to(weight.dtype))
-    if x is not None:
-        if cycle.picks is not None:
-            first = torch.arange(0, len(x), cycle.table.shape[1], device=x.device)
-            x = x.index_select(0, (first[:, None] + cycle.picks).flatten())
-        total = torch.cat([total, x], 1)
+    if x is None:
+        total = F.linear(cycle.dense, weight, bias.to(weight.dtype))
+    else:
+        total = x.new_empty(cycle.shape[0], 2 * len(weight))
+        torch.addmm(bias.to(x.dtype), cycle.dense, weight.T, out=total[:, : len(weight)])
+        total[:, len(weight) :] = x if cycle.picks is None else x.index_select(0, cycle.rows())
     return activate_twin(total, True, keep, None)
 
 

@@ -43,6 +43,12 @@ class Cycle:
     def picked(self, picks: Tensor) -> Cycle:
         return replace(self, picks=picks)
 
+    def rows(self) -> Tensor:
+        """The numbers of the picked rows among all B·C."""
+        assert self.picks is not None
+        first = torch.arange(len(self.phase), device=self.device) * self.table.shape[1]
+        return (first[:, None] + self.picks).flatten()
+
     def positions(self) -> Tensor:
         """The table's row for each sample and step, [B, T]."""
         steps = torch.arange(self.lookback, device=self.device)

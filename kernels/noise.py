@@ -20,12 +20,15 @@ element, which keeps the generator cheap in an epilogue and on a CPU. csrc/ has 
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from carnet.kernels.language import jit, tl
+
+Integers = Any  # int32, in a tensor or a NumPy array
 
 
 class Noise(NamedTuple):
@@ -37,12 +40,14 @@ class Noise(NamedTuple):
     first_channel: int = 0
 
 
-class Dropout(NamedTuple):
+@dataclass(frozen=True)
+class Dropout:
     """Dropout on rows of (sample, channel), with `channels` rows to a sample."""
 
     noise: Noise
     rate: float
     channels: int
+    masks: dict[torch.Size, Tensor] = field(default_factory=dict)  # the twins draw each once
 
     @property
     def threshold(self) -> int:
@@ -50,30 +55,40 @@ class Dropout(NamedTuple):
         return int(self.rate * 2**32) - 2**31
 
 
-def _xorshift_(x: Tensor, by: int) -> Tensor:
-    return x.bitwise_xor_((x >> by).bitwise_and_((1 << 32 - by) - 1))  # int32 shifts in its sign
+def _xorshift_(x: Integers, by: int) -> Integers:
+    shifted = x >> by
+    shifted &= (1 << 32 - by) - 1  # int32 shifts in its sign
+    x ^= shifted
+    return x
 
 
-def _scramble_(x: Tensor) -> Tensor:
-    return _xorshift_(x.mul_(0x7FEB352D), 15).mul_(0x846CA68B - 2**32)
+def _scramble_(x: Integers) -> Integers:
+    x *= 0x7FEB352D
+    x = _xorshift_(x, 15)
+    x *= 0x846CA68B - 2**32
+    return x
 
 
-def _absorb(state: Tensor, value: Tensor | int) -> Tensor:
-    return _xorshift_(_scramble_(_xorshift_((state ^ value).add_(0x9E3779B9 - 2**32), 16)), 16)
+def _absorb(state: Integers, value: Integers) -> Integers:
+    return _xorshift_(_scramble_(_xorshift_((state ^ value) + (0x9E3779B9 - 2**32), 16)), 16)
 
 
 def bits(noise: Noise, batch: int, channels: int, features: int) -> Tensor:
     """Random int32 [batch, channels, features]."""
 
-    def count(first: int, n: int) -> Tensor:
-        return torch.arange(first, first + n, dtype=torch.int32, device=noise.state.device)
+    def small(x: Tensor) -> Integers:
+        # The keys take a hundred tiny operations, which NumPy does five times as fast.
+        return x.numpy() if x.is_cpu and type(x) is Tensor else x
 
-    seed, step = noise.state.to(torch.int32)
+    def count(first: int, n: int) -> Integers:
+        return small(torch.arange(first, first + n, dtype=torch.int32, device=noise.state.device))
+
+    seed, step = small(noise.state.to(torch.int32))[:, None]
     key = _absorb(_absorb(_absorb(seed, 0), step), noise.site)
     sample = _absorb(key, count(noise.first_sample, batch))
     row = _absorb(sample[:, None], count(noise.first_channel, channels))
     column = _absorb(_absorb(~key, seed), count(0, features))
-    return _scramble_(row[:, :, None] ^ column)
+    return _scramble_(torch.as_tensor(row)[:, :, None] ^ torch.as_tensor(column))
 
 
 def uniform(noise: Noise, batch: int, channels: int, features: int) -> Tensor:
@@ -86,9 +101,10 @@ def drop_twin(x: Tensor, dropout: Dropout | None) -> Tensor:
     """Apply `dropout` to `x` [rows, features]."""
     if dropout is None:
         return x
-    drawn = bits(dropout.noise, len(x) // dropout.channels, dropout.channels, x.shape[1])
-    keep = drawn.view(x.shape).ge_(dropout.threshold).to(x.dtype)
-    return (x * keep).mul_(1 / (1 - dropout.rate))
+    if x.shape not in dropout.masks:
+        drawn = bits(dropout.noise, len(x) // dropout.channels, dropout.channels, x.shape[1])
+        dropout.masks[x.shape] = drawn.view(x.shape).ge_(dropout.threshold).to(x.dtype)
+    return (x * dropout.masks[x.shape]).mul_(1 / (1 - dropout.rate))
 
 
 def dropout_arguments(dropout: Dropout | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from carnet.kernels.tiles import PROGRAMS
 
 
 def _twin(x: Tensor, batch: int) -> Tensor:
-    """Sum contiguous `x` [B·C, d] over each sample's channels: the gradient of a per-sample bias."""
+    """Sum contiguous `x` [B·C, d] over each sample's channels: a per-sample bias's gradient."""
     return x.view(batch, -1, x.shape[1]).sum(1)
 
 

@@ -102,7 +102,7 @@ def _(
     config = _described(spec)[0]
 
     def blank(like: Tensor, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=like.dtype, device="cpu")
+        return torch.empty(shape, dtype=like.dtype, device=x.device)
 
     with forced(kernels=False):
         one = _forward(
@@ -170,7 +170,7 @@ def fused_forward(
     spec: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The differentiable forecast, with products in `dtype`. With the generator's `state` it trains.
+    """The differentiable forecast, with products in `dtype`. Given `state`, it trains.
 
     Eager calls skip the operators, whose dispatch costs as much as a small layer.
     """

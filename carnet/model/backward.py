@@ -83,14 +83,14 @@ class Backward:
         of_cycle, own, of_core = redistribution(layer, config)
         d_of_cycle, d_own, d_of_core = redistribution(grads, config)
         x, d_x, d_hidden = self._finish(index, UPDATE, "update", "update_norm", d_out)
-        dropout = run.embedding_dropout() if index == 0 else None
+        dropout = run.embedding_dropout if index == 0 else None
 
         (core,) = self._take(1)
         d_bias = sample_sums(d_hidden, len(core))
         self.jobs.append(Job(d_bias, core, d_of_core.weight))
         d_theta, picks, slots = self._pool(linear(d_bias, of_core.weight.T).out, core)
         cycle = run.cycle if picks is None else run.cycle.picked(picks)
-        if run.sparse:
+        if run.recomputes:
             stages = dict(run.aggregation(layer, cycle, x, True))
         else:
             names = [n for n in ("heads", "mix", "condition") if n in layer]

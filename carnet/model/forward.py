@@ -5,6 +5,7 @@ Activations are rows (sample, channel). docs/architecture.md has the algebra tha
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -25,6 +26,8 @@ from carnet.model.weights import LayerWeights, Weights, by_head, redistribution
 
 # Each random choice has a site: 0 is the embedding's dropout, then these for each layer in turn.
 POOL, UPDATE, EXPAND, CONTRACT = range(4)
+
+COPYING_DEVICES = ("cpu",)
 
 
 class Exchange(Protocol):
@@ -79,13 +82,17 @@ class Pass:
     def __post_init__(self) -> None:
         config, weights = self.config, self.weights
         self.cycle = Cycle(weights.cycle, self.phase, config.lookback, weights.embed.dtype)
-        # Recomputing and differentiating k rows a sample costs three passes over them, against
-        # two over all C. Two ablations use the branch's input or output elsewhere.
+        # Only the k drawn rows of a sample have a gradient in the aggregation branch, unless an
+        # ablation uses its input or output elsewhere.
         self.sparse = (
             self.noise is not None
             and config.channels >= 2 * config.d_core
             and config.variant in ("full", "no_mhca")
         )
+
+        # A GPU is short of bandwidth and recomputes those rows. A CPU is short of arithmetic, and
+        # copies them out of the forward pass.
+        self.recomputes = self.sparse and self.phase.device.type not in COPYING_DEVICES
 
     def site(self, index: int, choice: int) -> Noise | None:
         return None if self.noise is None else self.noise._replace(site=1 + 4 * index + choice)
@@ -94,6 +101,7 @@ class Pass:
         noise, rate = self.site(index, choice), self.config.dropout
         return Dropout(noise, rate, self.config.channels) if noise and rate else None
 
+    @cached_property
     def embedding_dropout(self) -> Dropout | None:
         rate = self.config.embedding_dropout
         return Dropout(self.noise, rate, self.config.channels) if self.noise and rate else None
@@ -106,7 +114,7 @@ class Pass:
         """The last layer's output [B·C, d] and the statistics of instance norm."""
         wanted = self.keep or self.shortcuts[0].embedding is not None
         x, normed, statistics = embed(
-            *self.weights.embed, window, self.config.instance_norm, self.embedding_dropout(), wanted
+            *self.weights.embed, window, self.config.instance_norm, self.embedding_dropout, wanted
         )
         self.save(normed)
         for index, layer in enumerate(self.weights.layers):
@@ -140,30 +148,35 @@ class Pass:
     def _redistribute(self, index: int, x: Tensor, normed: Tensor | None) -> Activation:
         config, layer, ready = self.config, self.weights.layers[index], self.shortcuts[index]
         tabled = ready.cycle if isinstance(ready.cycle, Tabled) else Tabled(None, None)
-        keep = self.keep and not self.sparse
+        keep = self.keep and not self.recomputes
         _, own, of_core = redistribution(layer, config)
         source, weight, last = x, own.weight, x
+        kept: list[Tensor | None] = []
         for name, stage in self.aggregation(layer, tabled.condition or self.cycle, x, keep):
             last = stage.out
             if keep:
-                self.save(*stage)
+                kept += stage
             if name == "condition" and config.variant == "no_cccr":
                 source = last
-        core = self._pool(index, linear(last, *layer["score"]).out)
+        core = self._pool(index, linear(last, *layer["score"]).out, kept)
         if ready.embedding is not None and normed is not None:
             source, weight = normed, ready.embedding
         share = Folded(self.cycle, ready.cycle) if isinstance(ready.cycle, Tensor) else None
         sample_bias = linear(core, of_core.weight, ready.bias).out
         return redistribute(source, weight, sample_bias, share or tabled.redistribute, self.keep)
 
-    def _pool(self, index: int, theta: Tensor) -> Tensor:
+    def _pool(self, index: int, theta: Tensor, kept: list[Tensor | None]) -> Tensor:
+        """The core. The branch's `kept` activations go on the tape, in the rows that matter."""
         theta = theta.view(-1, self.config.channels, self.config.d_core)
         if noise := self.site(index, POOL):
             core, score, picks = pool.sample(theta, noise)
-            self.save(picks)
+            if kept and self.sparse:
+                rows = self.cycle.picked(picks).rows()
+                kept = [t if t is None else t.index_select(0, rows) for t in kept]
+            self.save(*kept, picks)
         else:
             core, score = pool.expect(theta)
-            self.save(theta, score)
+            self.save(*kept, theta, score)
         if self.exchange:
             core, share = self.exchange.pool(core, score, noise is not None)
             self.save(share)

@@ -83,7 +83,7 @@ def _results(model: CARNet, x: Tensor, y: Tensor, d_out: Tensor) -> Mapping[str,
 def compare(
     model: CARNet, x: Tensor, phase: Tensor, dtype: torch.dtype, state: Tensor | None
 ) -> list[Gap]:
-    """The gaps of the fused output and of every gradient. With `state` the pass is a training one."""
+    """The gaps of the fused output and of every gradient. Given `state`, the pass trains."""
     x = x.detach().requires_grad_()
     with autocast(dtype, x.device):
         y = model.fused(x, phase, state)
