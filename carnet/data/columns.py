@@ -1,48 +1,105 @@
-"""Decide which columns of a frame are its time and which are its channels."""
+"""Decide which columns of a frame are channels, and read them as float64."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+import re
+from collections.abc import Collection
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from carnet.data.notes import counted, listed
-from carnet.data.panel import Form
+from carnet.data.numerals import Spelling, parse_columns
 from carnet.errors import CarnetError
 
-LONG = ("unique_id", "ds", "y")
+_ROW_NAME = re.compile(
+    r"|unnamed: \d+|index|idx|level_0|__index_level_0__|#|n[or]\.?|row[ _]?(id|no|num|number)?"
+    r"|time.*|t|seconds|elapsed.*",
+    re.IGNORECASE,
+)
+_ID_NAME = re.compile(r"(.*[ _.])?(id|ID|Id)|.*[a-z](ID|Id)")
+_NUMBER_TYPES = (int, float, Decimal, np.number)
 
 
-def is_long(columns: Iterable[Any]) -> bool:
-    return set(LONG) <= set(columns)
-
-
-def split_time(
-    frame: pd.DataFrame, form: Form, name: Any, dayfirst: bool | None, notes: list[str]
-) -> tuple[pd.Index | None, list[Any], Form]:
-    if name is None and isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex):
-        times, used, name = frame.index, [], frame.index.name
-    else:
-        if name is None:
-            name = next((n for n, d in frame.dtypes.items() if d.kind in "MO"), None)
-        if name is None:
-            return None, [], form
-        times, used = pd.Index(frame[name]), [name]
-    form = replace(form, time_name=name, time_in_index=not used, time_dtype=times.dtype)
-    if isinstance(times, pd.PeriodIndex):
-        times = times.to_timestamp()
-    return (pd.to_datetime(times) if times.dtype.kind == "O" else times), used, form
-
-
-def channel_values(
-    frame: pd.DataFrame, used: Collection[Any], wanted: Collection[str], notes: list[str]
+def read_channels(
+    frame: pd.DataFrame,
+    skip: Collection[Any],
+    wanted: Collection[str],
+    spelling: Spelling,
+    notes: list[str],
 ) -> tuple[np.ndarray, pd.Index]:
-    numbers = frame.drop(columns=used).select_dtypes("number") if used else frame
-    if not numbers.shape[1]:
-        raise CarnetError(f"No column holds numbers: {listed(frame.columns)}.")
-    values = numbers.to_numpy(np.float64, copy=True)
+    """The values [rows, channels] and labels of the columns not in `skip` that are channels.
+
+    Columns named in `wanted` are never taken for row numbers.
+    """
+    if skip:
+        frame = frame.copy(deep=False)
+        for label in skip:
+            del frame[label]
+    if all(dtype.kind in "fiub" for dtype in frame.dtypes.tolist()):
+        values, labels = frame.to_numpy(np.float64, copy=True, na_value=np.nan), frame.columns
+    else:
+        values, labels = _read_mixed(frame, spelling, notes)
+    names = [str(label) for label in labels.tolist()]
+    ids = [i for i, name in enumerate(names) if name not in wanted and _is_id(name, values[:, i])]
+    if 0 < len(ids) < len(names):
+        notes.append(f"Left out row numbers and identifiers: {listed(labels[ids])}.")
+        values, labels = np.delete(values, ids, axis=1), labels.delete(ids)
+    if not len(labels):
+        found = f"among {listed(frame.columns)}" if frame.shape[1] else "besides the time"
+        raise CarnetError(f"There is no column of numbers {found}. Give at least one to forecast.")
     if (infinite := np.isinf(values)).any():
         values[infinite] = np.nan
         notes.append(f"Read {counted(infinite.sum(), 'infinite value')} as missing.")
-    return values, numbers.columns
+    for marker in spelling.missing:
+        values[values == pd.to_numeric(marker, errors="coerce")] = np.nan
+    return values, labels
+
+
+def _is_id(name: str, values: np.ndarray) -> bool:
+    if _ROW_NAME.fullmatch(name) and len(values) > 2:
+        gaps = np.diff(values)
+        if name.lower().startswith(("unnamed", "index")):  # the index of a frame, in any order
+            return not (values % 1).any() and len(np.unique(values)) == len(values)
+        return bool(gaps[0] > 0 and np.mean(np.isclose(gaps, gaps[0])) > 0.9)
+    return bool(_ID_NAME.fullmatch(name)) and not (values % 1 > 0).any()
+
+
+def _read_mixed(
+    frame: pd.DataFrame, spelling: Spelling, notes: list[str]
+) -> tuple[np.ndarray, pd.Index]:
+    numbers, texts = {}, {}
+    for label, column in frame.items():
+        if column.dtype.kind in "fiub":
+            numbers[label] = column.to_numpy(np.float64, na_value=np.nan)
+        elif column.dtype.kind in "OU":
+            texts[label], numbers[label] = _split_cells(column)
+    parsed = parse_columns(texts, spelling, notes)
+    for label, text in texts.items():
+        stored = numbers.pop(label)
+        if label in parsed:
+            numbers[label] = parsed[label] if stored is None else np.fmax(stored, parsed[label])
+        elif stored is not None and np.isfinite(stored).sum() >= len(text) - text.null_count:
+            numbers[label] = stored
+            words = text.drop_null().to_pylist()
+            notes.append(
+                f"Read {counted(len(words), 'cell')} of text in {str(label)!r} as missing, "
+                f"first {words[0]!r}."
+            )
+    kept = frame.columns.isin(list(numbers))
+    if not kept.all():
+        notes.append(f"Left out columns that do not hold numbers: {listed(frame.columns[~kept])}.")
+    values = np.array([numbers[label] for label in frame.columns[kept]], np.float64)
+    return values.reshape(-1, len(frame)).T, frame.columns[kept]
+
+
+def _split_cells(column: pd.Series) -> tuple[pa.Array, np.ndarray | None]:
+    """A column's text, and the cells that already are numbers, as in a spreadsheet."""
+    if column.dtype != object and pd.api.types.is_string_dtype(column.dtype):
+        text = pa.array(column.array)
+        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text, None
+    cells = column.astype(object).where(column.notna(), np.nan).tolist()
+    text = [None if isinstance(cell, _NUMBER_TYPES) else str(cell) for cell in cells]
+    stored = [cell if isinstance(cell, _NUMBER_TYPES) else np.nan for cell in cells]
+    return pa.array(text, pa.string()), np.array(stored, np.float64)

@@ -1,7 +1,7 @@
 """Turn frames and arrays into a Panel."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +9,16 @@ import numpy as np
 import pandas as pd
 
 from carnet.data.clock import Clock
-from carnet.data.columns import LONG, channel_values, is_long, split_time
+from carnet.data.columns import read_channels
 from carnet.data.grid import check_overlap, place, spread
 from carnet.data.notes import counted, listed
+from carnet.data.numerals import Spelling
 from carnet.data.panel import Form, Panel
+from carnet.data.times import find_time, read_time
 from carnet.data.zones import settle_zone
 from carnet.errors import CarnetError
+
+LONG = ("unique_id", "ds", "y")
 
 
 def to_panel(
@@ -30,9 +34,14 @@ def to_panel(
     fitted model pass its `clock`, which the data must lie on, and its `channels`, which the data
     must have and which set the order. Missing markers stay as they are: see `find_markers`.
     """
+    if isinstance(data, Panel):
+        return _regrid(data, timezone, clock, channels)
     frame, form = as_pandas(data)
-    panel = frame_to_panel(frame, form, timezone=timezone, clock=clock, channels=channels)
-    return carry_over(data, panel)
+    return frame_to_panel(frame, form, timezone=timezone, clock=clock, channels=channels)
+
+
+def is_long(columns: Iterable[Any]) -> bool:
+    return set(LONG) <= set(columns)
 
 
 def as_pandas(data: Any) -> tuple[pd.DataFrame, Form]:
@@ -43,8 +52,6 @@ def as_pandas(data: Any) -> tuple[pd.DataFrame, Form]:
             if data.index.nlevels > 1 or is_long([*levels, *data.columns]):
                 data = data.reset_index(levels)
         return data, Form()
-    if isinstance(data, Panel):
-        return data.to_wide(), Form()
     if isinstance(data, pd.Series):
         return as_pandas(data.to_frame())[0], Form(flat=True)
     if isinstance(data, np.ndarray):
@@ -62,19 +69,26 @@ def as_pandas(data: Any) -> tuple[pd.DataFrame, Form]:
     table = frame.to_arrow()
     dates = any(str(kind).startswith("date") for kind in table.schema.types)
     form = Form(library=frame.implementation.value, time_style="date" if dates else None)
-    return table.to_pandas(date_as_object=False, split_blocks=True, ignore_metadata=True), form
+    table = table.replace_schema_metadata()
+    return table.to_pandas(date_as_object=False, split_blocks=True, use_threads=False), form
 
 
-def carry_over(data: Any, panel: Panel) -> Panel:
-    """If `panel` was made from another Panel, give it that one's form and notes."""
-    if not isinstance(data, Panel):
-        return panel
-    form = data.form
-    if form.labels is not None:
-        form = replace(
-            form, labels=form.labels[pd.Index(data.channels).get_indexer(panel.channels)]
+def _regrid(
+    panel: Panel, timezone: str | None, clock: Clock | None, channels: Sequence[str] | None
+) -> Panel:
+    notes = list(panel.notes)
+    if clock not in (None, panel.clock) or (timezone and panel.clock):
+        # Empty rows stand for gaps, and the other clock may have no place for them.
+        rows = np.flatnonzero(~np.isnan(panel.values).all(axis=1))
+        rows = np.union1d(rows, [0, len(panel) - 1])
+        times = panel.stamps(rows) if panel.clock else None
+        repairs: list[str] = []
+        values, clock, first = _on_grid(
+            times, panel.values[rows], None, panel.channels, timezone, clock, repairs
         )
-    return replace(panel, form=form, notes=tuple(dict.fromkeys(data.notes + panel.notes)))
+        notes += [note for note in repairs if not note.startswith("Added")]
+        panel = replace(panel, values=values, clock=clock, first=first)
+    return in_order(replace(panel, notes=tuple(dict.fromkeys(notes))), channels)
 
 
 def frame_to_panel(
@@ -84,49 +98,65 @@ def frame_to_panel(
     timezone: str | None = None,
     clock: Clock | None = None,
     channels: Sequence[str] | None = None,
-    time_column: Any = None,
+    time_columns: Sequence[Any] | None = None,
     dayfirst: bool | None = None,
+    spelling: Spelling | None = None,
 ) -> Panel:
+    """`to_panel` for a pandas frame. An empty `time_columns` says that it has no time."""
     if 0 in frame.shape:
         raise CarnetError(f"The data is empty: it has shape {frame.shape}. Give rows of numbers.")
     _check_distinct(frame.columns)
     notes: list[str] = []
-    long = is_long(frame.columns)
-    times, used, form = split_time(frame, form, "ds" if long else time_column, dayfirst, notes)
-    series = None
+    spelling, wanted = spelling or Spelling(), frozenset(channels or ())
+    long = is_long(frame.columns.tolist())
+    if long or time_columns is not None:
+        used = ["ds"] if long else time_columns or None
+    else:
+        used = find_time(frame, wanted)
+    times = series = None
+    if used is not None:
+        times, form = read_time(frame, used, form, clock, dayfirst, notes)
+        if times.hasnans:
+            frame, times = _rows(times.notna(), frame, times)
     if long:
-        if extra := [name for name in frame.columns if name not in LONG]:
+        if extra := [name for name in frame.columns.tolist() if name not in LONG]:
             notes.append(f"Left out columns other than unique_id, ds and y: {listed(extra)}.")
         series, labels = frame["unique_id"].factorize()
         if series.min() < 0:
             raise CarnetError("Some rows have no unique_id. Name their series, or remove them.")
         _check_distinct(labels)
-        values = channel_values(frame["y"].to_frame(), (), ["y"], notes)[0]
-        form = replace(form, kind="long", labels=labels)
+        values = read_channels(frame["y"].to_frame(), (), (), spelling, notes)[0]
     else:
-        values, labels = channel_values(frame, used, channels or (), notes)
-        form = replace(form, labels=labels)
+        values, labels = read_channels(frame, used or (), wanted, spelling, notes)
+    form = replace(form, kind="long" if long else form.kind, labels=labels)
     names = tuple(map(str, labels.tolist()))
+    values, clock, first = _on_grid(times, values, series, names, timezone, clock, notes)
+    return in_order(Panel(values, names, clock, first, form, tuple(notes)), channels)
 
-    first = 0
-    if times is not None:
-        if times.hasnans:
-            notes.append(f"Left out {counted(times.isna().sum(), 'row')} with no timestamp.")
-            times, values, series = _rows(times.notna(), times, values, series)
-        if series is not None:
-            check_overlap(times, series, names)
-        times, zone = settle_zone(times, series, timezone, clock)
-        clock, ticks, on_grid = place(times, zone, clock, notes)
-        if not on_grid.all():
-            ticks, values, series = _rows(on_grid, ticks, values, series)
-        values, first = spread(clock, ticks, values, series, names, notes), int(ticks.min())
-    elif clock is not None:
-        raise CarnetError(
-            "The model was fitted on data with timestamps, and this data has none. "
-            "Give it a time index or a time column."
-        )
-    panel = Panel(values, names, clock, first, form, tuple(notes))
-    return panel if channels is None else _in_order(panel, labels, tuple(channels))
+
+def _on_grid(
+    times: pd.Index | None,
+    values: np.ndarray,
+    series: np.ndarray | None,
+    names: tuple[str, ...],
+    timezone: str | None,
+    clock: Clock | None,
+    notes: list[str],
+) -> tuple[np.ndarray, Clock | None, int]:
+    if times is None:
+        if clock is not None:
+            raise CarnetError(
+                "The model was fitted on data with timestamps, and this data has none. "
+                "Give it a time index or a time column."
+            )
+        return values, None, 0
+    if series is not None:
+        check_overlap(times, series, names)
+    times, zone = settle_zone(times, series, timezone, clock)
+    clock, ticks, on_grid = place(times, zone, clock, notes)
+    if not on_grid.all():
+        ticks, values, series = _rows(on_grid, ticks, values, series)
+    return spread(clock, ticks, values, series, names, notes), clock, int(ticks.min())
 
 
 def _rows(keep: np.ndarray, *arrays: Any) -> list[Any]:
@@ -140,8 +170,8 @@ def _check_distinct(labels: pd.Index) -> None:
         raise CarnetError(f"More than one column is named {listed(twice)}. Give each its own name.")
 
 
-def _in_order(panel: Panel, labels: pd.Index, channels: tuple[str, ...]) -> Panel:
-    if panel.channels == channels:
+def in_order(panel: Panel, channels: Sequence[str] | None) -> Panel:
+    if channels is None or panel.channels == (channels := tuple(channels)):
         return panel
     if panel.form.kind == "array":  # its columns have no names, so they are taken in order
         if len(panel.channels) != len(channels):
@@ -159,5 +189,6 @@ def _in_order(panel: Panel, labels: pd.Index, channels: tuple[str, ...]) -> Pane
     if faults:
         raise CarnetError(f"The data {' and '.join(faults)}. Give the channels it was fitted on.")
     order = [where[name] for name in channels]
-    form = replace(panel.form, labels=labels[order])
+    labels = panel.form.labels
+    form = replace(panel.form, labels=None if labels is None else labels[order])
     return replace(panel, values=panel.values[:, order], channels=channels, form=form)

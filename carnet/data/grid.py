@@ -137,7 +137,7 @@ def check_overlap(times: pd.Index, series: np.ndarray, channels: tuple[str, ...]
     order = np.argsort(starts, kind="stable")
     apart = np.flatnonzero(starts[order][1:] > np.maximum.accumulate(ends[order])[:-1])
     if len(apart):
-        spans = pd.Series(times).groupby(series).agg(["min", "max"]).to_numpy()
+        spans = pd.Series(times).groupby(series).agg(["min", "max"]).astype(str).to_numpy()
         shown = np.roll(order, -max(0, apart[0] - 2))
         ranges = (f"{channels[i]!r} ({spans[i, 0]} to {spans[i, 1]})" for i in shown)
         raise CarnetError(

@@ -16,7 +16,9 @@ def find_markers(values: np.ndarray) -> np.ndarray:
     channel's range than the mean lies within. It need not occur in `values`, so what is decided on
     training rows also holds for later ones.
     """
-    real = ~(np.isin(values, MARKERS) | np.isnan(values))
+    real = ~np.isnan(values)
+    for marker in MARKERS:
+        real &= values != marker
     low = values.min(axis=0, where=real, initial=np.inf)[:, None]
     high = values.max(axis=0, where=real, initial=-np.inf)[:, None]
     mean = (values.sum(axis=0, where=real) / np.maximum(real.sum(axis=0), 1))[:, None]

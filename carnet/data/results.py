@@ -83,7 +83,7 @@ def _lay_out(
         return frame
     import narwhals as nw
 
-    table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+    table = pa.table({str(name): pa.array(column.array) for name, column in frame.items()})
     return nw.from_arrow(table, backend=nw.Implementation(form.library)).to_native()
 
 

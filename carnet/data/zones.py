@@ -74,6 +74,6 @@ def settle_zone(
 
 def _localize(times: pd.DatetimeIndex, series: np.ndarray | None, zone: str) -> pd.DatetimeIndex:
     """Of an hour that the clock shows twice, the reading taken first is summer time."""
-    keep = "last" if times[0] > times[-1] else "first"
+    keep = "last" if (times[1:] < times[:-1]).sum() > 0.8 * len(times) else "first"
     keys = times if series is None else pd.MultiIndex.from_arrays([series, times])
     return times.tz_localize(zone, ambiguous=~keys.duplicated(keep), nonexistent="shift_forward")

@@ -1,0 +1,225 @@
+"""Read a file of series, whatever its format."""
+
+import csv
+import os
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from carnet.data.clock import Clock
+from carnet.data.dates import parse_numbers
+from carnet.data.frames import as_pandas, frame_to_panel, in_order, is_long
+from carnet.data.missing import find_markers, mask_markers
+from carnet.data.notes import counted, listed
+from carnet.data.numerals import Spelling
+from carnet.data.panel import Panel
+from carnet.data.tables import pick, read_text, read_workbook
+from carnet.data.times import find_time
+from carnet.errors import CarnetError
+
+_FOOTER_ROWS = 10
+_SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|avg|min|max|count|gesamt)", re.I)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    KeyError,
+    csv.Error,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
+
+
+def read_series(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
+    """Read a CSV, TSV, Parquet, xlsx, npy or npz file as a wide frame on a regular time index.
+
+    Missing values, markers such as -9999 included, are NaN. `frame.attrs["notes"]` says what was
+    repaired or left out. Each option overrides a guess:
+
+    separator    between cells
+    decimal      "." or ","
+    dayfirst     whether 01/02/2024 is in February
+    time_column  its name or its number from 1, a list of two for date and time, or "none"
+    header       the number from 1 of the line that names the columns, or 0 if none does
+    sheet        the name or number of a workbook's sheet or of an npz file's array
+    encoding     of a text file
+    timezone     of naive stamps; zoned ones are converted to it
+    missing      further words or numbers that mean "missing"
+    """
+    panel = read_panel(path, **options)
+    values, notes = mask_markers(panel.values, find_markers(panel.values), panel.channels)
+    frame = replace(panel, values=values).to_wide()
+    frame.attrs["notes"] = (*panel.notes, *notes)
+    return frame
+
+
+def read_panel(
+    path: str | os.PathLike[str],
+    *,
+    separator: str | None = None,
+    decimal: str | None = None,
+    dayfirst: bool | None = None,
+    time_column: str | int | Sequence[str] | None = None,
+    header: int | None = None,
+    sheet: str | int | None = None,
+    encoding: str | None = None,
+    timezone: str | None = None,
+    missing: Sequence[str | float] | str | float | None = None,
+    clock: Clock | None = None,
+    channels: Sequence[str] | None = None,
+) -> Panel:
+    """A file as a Panel that keeps its conventional markers. See `read_series` and `to_panel`."""
+    path = Path(path).expanduser()
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
+    _check_options(separator, decimal, header)
+    notes: list[str] = []
+    frame, separator = _read(path, separator, header, sheet, encoding, decimal, notes)
+    frame, form = as_pandas(frame)
+    time_columns = _time_columns(frame, time_column, channels or ())
+    if time_columns == [] and not is_long(frame.columns):
+        frame = _without_footer(frame, notes)
+    words = () if missing is None else tuple(map(str, np.atleast_1d(missing)))
+    panel = frame_to_panel(
+        frame,
+        form,
+        timezone=timezone,
+        clock=clock,
+        time_columns=time_columns,
+        dayfirst=dayfirst,
+        spelling=Spelling(decimal, separator in (None, ",", " "), words),
+    )
+    panel = _without_fillers(panel, channels or (), notes)
+    # A file's results are written with real dates, and with the time as their first column.
+    kind = "array" if path.suffix.lower() in (".npy", ".npz") else panel.form.kind
+    panel = in_order(replace(panel, form=replace(panel.form, kind=kind)), channels)
+    form = replace(
+        panel.form,
+        kind="long" if kind == "long" else "wide",
+        time_name=panel.form.time_name or ("time" if panel.clock else "step"),
+        time_in_index=True,
+        time_dtype=None,
+        time_style=None,
+    )
+    return replace(panel, form=form, notes=(*notes, *panel.notes))
+
+
+def _check_options(separator: str | None, decimal: str | None, header: int | None) -> None:
+    if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
+        raise CarnetError(f"separator must be one character, 'tab' or 'space', not {separator!r}.")
+    if decimal not in (None, ".", ","):
+        raise CarnetError(f"decimal must be '.' or ',', not {decimal!r}.")
+    if header is not None and (not isinstance(header, int) or header < 0):
+        raise CarnetError(f"header must be a line's number, or 0 for none, not {header!r}.")
+
+
+def _read(
+    path: Path,
+    separator: str | None,
+    header: int | None,
+    sheet: str | int | None,
+    encoding: str | None,
+    decimal: str | None,
+    notes: list[str],
+) -> tuple[pd.DataFrame, str | None]:
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise CarnetError(f"There is no file {path}. Check the path.")
+    if suffix in (".xls", ".ods", ".pkl", ".pickle", ".json", ".zip", ".h5", ".feather"):
+        raise CarnetError(f"{suffix} files are not read. Save {path.name} as CSV, Parquet or xlsx.")
+    try:
+        if suffix in (".parquet", ".pq"):
+            return pd.read_parquet(path), None
+        if suffix in (".xlsx", ".xlsm"):
+            return read_workbook(path, sheet, header, notes), None
+        if suffix in (".npy", ".npz"):
+            return _read_array(path, sheet, notes), None
+        return read_text(path, separator, header, encoding, decimal, notes)
+    except CarnetError:
+        raise
+    except _DAMAGE as error:
+        cause = re.split(r"\. |\n", str(error))[0].rstrip(".")
+        raise CarnetError(
+            f"{path} cannot be read: {cause}. Check that it is whole and of the format it is named."
+        ) from error
+
+
+def _read_array(path: Path, name: str | int | None, notes: list[str]) -> pd.DataFrame:
+    with path.open("rb") as file:
+        array = np.load(file, allow_pickle=False)
+        if not isinstance(array, np.ndarray):
+            if name is None and len(array.files) != 1 and "data" not in array.files:
+                raise CarnetError(f"{path} holds {listed(array.files)}. Choose one with sheet.")
+            name = pick(array.files, name or ("data" if "data" in array.files else 1), "array")
+            if len(array.files) > 1:
+                notes.append(f"Read {name!r} of the arrays {listed(array.files)}.")
+            array = array[name]
+    return as_pandas(array[..., 0] if array.shape[2:] == (1,) else array)[0]
+
+
+def _time_columns(frame: pd.DataFrame, choice: Any, channels: Sequence[str]) -> list[Any] | None:
+    """The time's columns for `frame_to_panel`, which finds the time in the index by itself."""
+    names = [str(label) for label in frame.columns]
+    if choice == "none" and choice not in names:
+        return []
+    if choice is not None and choice != frame.index.name:
+        chosen = [pick(names, name, "column") for name in np.atleast_1d(choice).tolist()]
+        return [frame.columns[names.index(name)] for name in chosen]
+    if (found := find_time(frame, set(channels))) is not None:
+        return found or None
+    # Under any name, a first column of evenly rising years, digit dates or epoch times is the time.
+    if len(names) > 1 and len(frame) > 2:
+        numbers = pd.Index(pd.to_numeric(frame.iloc[:, 0].astype(object), errors="coerce")).dropna()
+        gaps = np.diff(numbers)
+        even = len(gaps) > 1 and gaps.all() and np.mean(gaps == np.median(gaps)) > 0.7
+        if even and parse_numbers(numbers, "year"):
+            return [frame.columns[0]]
+    return []
+
+
+def _without_footer(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Drop totals and remarks below a table that has no stamps to tell them by."""
+    end = len(frame)
+    while end > max(1, len(frame) - _FOOTER_ROWS):
+        cells = [cell.strip() for cell in map(str, frame.iloc[end - 1].dropna())]
+        remark = len(cells) == 1 and re.search(r"[^\W\d_]{2}.* |^#|^[-=*]{3}|^end", cells[0], re.I)
+        if not (remark or any(map(_SUMMARY.match, cells[:1]))):
+            break
+        end -= 1
+    if end == len(frame) - _FOOTER_ROWS:  # labels such as "Maxwell Street" on every row
+        return frame
+    if end < len(frame):
+        notes.append(f"Left out {counted(len(frame) - end, 'row')} of totals or text at the end.")
+    return frame.iloc[:end]
+
+
+def _without_fillers(panel: Panel, wanted: Sequence[str], notes: list[str]) -> Panel:
+    """Drop empty columns, a first one that numbers the rows, and a last row that sums the rest."""
+    values, names = panel.values, np.array(panel.channels, object)
+    spare = ~np.isin(names, list(wanted))
+    empty = np.isnan(values).all(axis=0)
+    if empty.all():
+        raise CarnetError(f"The columns {listed(names)} are empty. Give a file with numbers.")
+    if (drop := empty & spare).any():
+        notes.append(f"Left out empty columns: {listed(names[drop])}.")
+    if panel.clock is None and len(values) > 10:
+        total = np.nansum(values[:-1], axis=0)
+        sums = np.isclose(values[-1], total, rtol=1e-4, atol=0)
+        if (sums & (np.count_nonzero(values, axis=0) > 10)).sum() > (~empty).sum() / 2:
+            notes.append("Left out the last row, which is the sum of the others.")
+            values = values[:-1]
+    counter = len(values) > 10 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all()
+    if counter and spare[0] and (~empty).sum() > 1 and names[0] in ("0", "n", "N"):
+        notes.append(f"Left out {names[0]!r}, which numbers the rows.")
+        drop[0] = True
+    if drop.any():
+        values, names = values[:, ~drop], names[~drop]
+    return replace(
+        panel, values=values, channels=tuple(names), form=replace(panel.form, labels=None)
+    )

@@ -1,0 +1,90 @@
+"""Write a result frame so that its names stay text in a spreadsheet."""
+
+import os
+import re
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+
+from carnet.errors import CarnetError
+
+_FORMATS = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
+_SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+
+
+def check_format(path: str | os.PathLike[str]) -> str:
+    """The ending of `path` that chooses its format, if it is one that can be written."""
+    for ending in _FORMATS:
+        if str(path).lower().endswith(ending):
+            return ending
+    raise CarnetError(f"{path} has no known format. End its name in {', '.join(_FORMATS)}.")
+
+
+def write_frame(
+    frame: pd.DataFrame, target: str | os.PathLike[str] | IO[str], *, ending: str | None = None
+) -> None:
+    """Write `frame` to a path, in the format its ending names, or as CSV to a text stream.
+
+    `ending` names the format where the path does not, as for a temporary file. The index becomes
+    the first column, unless it has no name and only numbers the rows.
+    """
+    if isinstance(target, str | os.PathLike):
+        target, ending = Path(target), ending or check_format(target)
+    ending = ending or ".csv"
+    if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
+        name = frame.index.name or ("step" if frame.index.dtype.kind == "i" else "time")
+        while name in frame.columns:
+            name = f"{name}_"
+        frame = frame.rename_axis(name).reset_index()
+    frame = frame.rename(columns=str)
+    if ending == ".parquet":
+        frame.to_parquet(target, index=False)
+    elif ending == ".xlsx":
+        _write_workbook(frame, target)
+    else:
+        text = frame.select_dtypes(exclude=["number", "datetime", "datetimetz"]).columns
+        for name in text:
+            frame[name] = frame[name].map(_as_text)
+        frame.rename(columns=_as_text).to_csv(
+            target,
+            sep="\t" if ending.startswith(".tsv") else ",",
+            index=False,
+            lineterminator="\n",
+            compression="gzip" if ending.endswith(".gz") else None,
+        )
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet shows a cell that begins with an apostrophe, and does not evaluate it."""
+    if not isinstance(cell, str):
+        return cell
+    return ("'" if _FORMULA.match(cell) else "") + cell.replace("\r", " ")
+
+
+def _write_workbook(frame: pd.DataFrame, target: Any) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    if len(frame) >= _SHEET_ROWS or frame.shape[1] > _SHEET_COLUMNS:
+        raise CarnetError(
+            f"A sheet cannot hold {len(frame):,} rows of {frame.shape[1]:,} columns. "
+            "Write CSV or Parquet."
+        )
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("forecast")
+
+    def to_cell(value: Any) -> Any:
+        if isinstance(value, pd.Timestamp) and value.tz:  # a sheet's dates have no zone
+            value = value.isoformat(" ")
+        if not isinstance(value, str):
+            return None if pd.isna(value) else value
+        cell = WriteOnlyCell(sheet, _CONTROL.sub(" ", value))
+        cell.data_type = "s"
+        return cell
+
+    for row in (frame.columns, *frame.itertuples(index=False, name=None)):
+        sheet.append([to_cell(value) for value in row])
+    book.save(target)
