@@ -82,15 +82,6 @@ def weighted(
 
 
 @jit
-def lane_sums(source: tl.tuple, start: tl.tensor, stop: tl.tensor, BK: tl.constexpr) -> tl.tensor:
-    """Sum each of `lanes` over the depths from `start` to `stop`, in fp32 and in a fixed order."""
-    total = tl.zeros((source[1].shape[0], BK), tl.float32)
-    for first in range(start, stop, BK):
-        total += strided(source, first + tl.arange(0, BK), stop).to(tl.float32)
-    return tl.sum(total, 1)
-
-
-@jit
 def load_vector(base: tl.tensor, column: tl.tensor, N: tl.tensor) -> tl.tensor:
     """A bias or a gain as an fp32 row."""
     return tl.load(base + column, column < N, 0.0).to(tl.float32)[None, :]

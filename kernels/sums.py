@@ -11,13 +11,22 @@ from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
 from carnet.kernels.language import cdiv, jit, kernel, tl
-from carnet.kernels.product import lane_sums, lanes
+from carnet.kernels.product import lanes, strided
 from carnet.kernels.tiles import PROGRAMS
 
 
 def _twin(x: Tensor, batch: int) -> Tensor:
     """Sum contiguous `x` [B·C, d] over each sample's channels: a per-sample bias's gradient."""
     return x.view(batch, -1, x.shape[1]).sum(1)
+
+
+@jit
+def _lane_sums(source: tl.tuple, start: tl.tensor, stop: tl.tensor, BK: tl.constexpr) -> tl.tensor:
+    """Sum each of `lanes` over the depths from `start` to `stop`, in fp32 and in a fixed order."""
+    total = tl.zeros((source[1].shape[0], BK), tl.float32)
+    for first in tl.range(start, stop, BK, num_stages=2):
+        total += strided(source, first + tl.arange(0, BK), stop).to(tl.float32)
+    return tl.sum(total, 1)
 
 
 @jit
@@ -41,7 +50,7 @@ def _sample_sums(
     column = tl.program_id(1) * BN + tl.arange(0, BN)
     own = lanes(x + (part // splits).to(tl.int64) * channels * N, column, N, 1, N)
     start, stop = share_of(channels, part % splits, splits, BK)
-    total = lane_sums(own, start, stop, BK).to(out.dtype.element_ty)
+    total = _lane_sums(own, start, stop, BK).to(out.dtype.element_ty)
     tl.store(out + part.to(tl.int64) * N + column, total, column < N)
 
 
@@ -91,7 +100,7 @@ def _add_partials(jobs: tl.tuple, firsts: tl.tuple, BN: tl.constexpr, BK: tl.con
     parts, count, size = field(jobs, firsts, 0), field(jobs, firsts, 1) // 2, field(jobs, firsts, 2)
     out, width, stride = field(jobs, firsts, 3), field(jobs, firsts, 4), field(jobs, firsts, 5)
     cell = (tl.program_id(0) - field(jobs, firsts, 6)) * BN + tl.arange(0, BN)
-    total = lane_sums(lanes(parts, cell, size, 1, size), 0, count, BK)
+    total = _lane_sums(lanes(parts, cell, size, 1, size), 0, count, BK)
     tl.store(out + cell // width * stride + cell % width, total, cell < size)
 
 

@@ -1,7 +1,7 @@
 """Tile sizes: one table, looked up by the kind of kernel and the number of rows.
 
 Nothing is tuned at run time. Every entry fits the 99 KiB of shared memory that Ada and consumer
-Blackwell cards allow; tests/parity/compile.py holds the table to that.
+Blackwell cards allow; tests/parity/compiled.py holds the table to that.
 """
 
 from typing import NamedTuple

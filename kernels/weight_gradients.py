@@ -17,9 +17,9 @@ from torch import Tensor
 from carnet.kernels.cycle import Cycle, cycle_rows, gathered_steps
 from carnet.kernels.dispatch import Operation, launch
 from carnet.kernels.language import cdiv, jit, kernel, tl
-from carnet.kernels.product import lane_sums, lanes, multiply, strided
+from carnet.kernels.product import lanes, multiply, strided
 from carnet.kernels.sums import Partial, add_partials, field, share_of, unspecialised
-from carnet.kernels.tiles import PROGRAMS, tile_for
+from carnet.kernels.tiles import PROGRAMS, size_class, tile_for
 
 
 class Job(NamedTuple):
@@ -50,6 +50,12 @@ def _twin(like: Tensor, jobs: Sequence[Job], partials: Sequence[Partial]) -> Non
             torch.sum(d_out, 0, dtype=bias.dtype, out=bias)
     for parts, out in partials:
         torch.sum(parts, 0, out=out)
+
+
+@jit
+def _ones(source: tl.tuple, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """One lane of ones. As a product, a bias's sum keeps pace with the weight's tiles."""
+    return tl.where((tl.arange(0, 16) == 0)[:, None] & (row < stop)[None, :], 1.0, 0.0)
 
 
 @jit
@@ -91,8 +97,9 @@ def _weight_gradients(
     inputs = field(jobs, firsts, 7)
     outputs = N // (K // inputs)
     if edge >= K:  # the tile past the weight's edge is the bias's
-        sums = lane_sums(left, start, stop, 16)
-        tl.store(field(jobs, firsts, 8) + split * N + output, sums, output < N)
+        sums = tl.zeros((BM, 16), tl.float32)
+        sums = multiply(sums, strided, left, _ones, (start,), start, stop, BK, DTYPE)
+        tl.store(field(jobs, firsts, 8) + split * N + output, tl.sum(sums, 1), output < N)
     elif (top // outputs * inputs < edge + BN) & (edge < ((top + BM - 1) // outputs + 1) * inputs):
         total = tl.zeros((BM, BN), tl.float32)
         if table is None:
@@ -121,7 +128,7 @@ def _launch_together(jobs: list[Job], most_rows: int) -> list[Partial]:
     )
     # One part is written in place, several to scratch. A tile class does one or the other.
     rows = max(len(job.d_out) for job in jobs)
-    splits = 1 if most_rows < 1024 else max(2, min(PROGRAMS // programs, rows // 256))
+    splits = 1 if size_class(most_rows) == 0 else max(2, min(PROGRAMS // programs, rows // 256))
     partials: list[Partial] = []
 
     def target(out: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import typer
 
 from carnet.cli.backtest import backtest
+from carnet.cli.check import check
 from carnet.cli.demo import demo
 from carnet.cli.forecast import fit, forecast, predict
 from carnet.cli.reproduce import reproduce
@@ -27,3 +28,4 @@ app.command()(fit)
 app.command()(predict)
 app.command()(backtest)
 app.command()(reproduce)
+app.command()(check)

@@ -74,6 +74,16 @@ def random_model(config: CARNetConfig, seed: int = 0) -> CARNet:
     return model
 
 
+def random_batch(config: CARNetConfig, batch: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """x and phase, with a constant channel, a repeated phase and phases outside [0, W)."""
+    generator = torch.Generator().manual_seed(seed)
+    x = 1 + 2 * torch.randn(batch, config.lookback, config.channels, generator=generator)
+    x[0, :, 0] = 0.75
+    phase = torch.randint(-config.cycle, 2 * config.cycle, (batch,), generator=generator)
+    phase[-1] = phase[0]
+    return x, phase
+
+
 def _results(model: CARNet, x: Tensor, y: Tensor, d_out: Tensor) -> Mapping[str, Tensor]:
     named = {"x": x, **dict(model.named_parameters())}
     found = torch.autograd.grad(y, list(named.values()), d_out.to(y))

@@ -13,7 +13,7 @@ from carnet.model.precision import compute_dtype
 from carnet.paper.protocol import Benchmark, Splits
 from carnet.paper.settings import Job
 from carnet.training import recipes
-from carnet.training.devices import pick_device
+from carnet.training.devices import hardware, pick_device
 from carnet.training.scoring import score
 from carnet.training.windows import Windows
 
@@ -112,9 +112,3 @@ def execute(job: Job, data: Benchmark, fit: Fit = fit_carnet) -> Run:
         torch_version=str(torch.__version__),
     )
     return Run(job, data.sha256, outcome)
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else "MPS"

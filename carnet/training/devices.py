@@ -16,3 +16,9 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
             f"The device {str(name)!r} is not available here. Use 'auto', 'cpu', or a GPU such as "
             "'cuda:0' that PyTorch can see."
         ) from error
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else "MPS"

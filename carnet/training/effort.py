@@ -37,10 +37,11 @@ def afford(
     total = int(BUDGET / step_cost)
     candidates = max(1, min(wanted, total // min(ENOUGH, steps * plan.epochs)))
     each = max(LEAST, total // (candidates if candidates >= 3 else 1))
-    if steps * plan.epochs > each:
-        epochs = min(plan.epochs, max(EPOCHS, each // steps))
-        steps = min(steps, each // epochs)
-        plan = replace(plan, epochs=epochs, steps_per_epoch=steps)
+    if steps * plan.epochs <= each:
+        return Effort(candidates, plan, validation)
+    epochs = min(plan.epochs, max(EPOCHS, each // steps))
+    steps = min(steps, each // epochs)
+    plan = replace(plan, epochs=epochs, steps_per_epoch=steps)
     # Validation costs about a sixth of an epoch. A stride prime to the cycle sees every phase.
     stride = len(validation) // max(32, steps * size // 2)
     while stride > 1 and gcd(stride, config.cycle) > 1:

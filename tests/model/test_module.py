@@ -1,0 +1,155 @@
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from carnet import CARNet, CARNetConfig, CarnetError, load_authors_checkpoint
+from carnet.model.authors import authors_key
+from carnet.model.config import VARIANTS
+from carnet.model.parity import random_batch, random_model
+from carnet.model.predictor import Predictor
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CONFIG = CARNetConfig(19, 12, 7, 5, 16, 8, 24, 2, 2)
+
+
+def setting(batch=3, config=CONFIG):
+    return (t.to(DEVICE) for t in (random_model(config), *random_batch(config, batch)))
+
+
+def gradients(model, x, phase, call=None, seed=0):
+    torch.manual_seed(seed)
+    model.zero_grad()
+    x = x.clone().requires_grad_()
+    y = (model if call is None else call)(x, phase)
+    y.square().mean().backward()
+    return [y, x.grad, *(p.grad for p in model.parameters())]
+
+
+def test_backends_share_a_state_dict_and_a_forecast():
+    fused, x, phase = setting()
+    reference = CARNet(CONFIG, "reference").to(DEVICE)
+    reference.load_state_dict(fused.state_dict())
+    torch.testing.assert_close(*(gradients(m.eval(), x, phase) for m in (fused, reference)))
+
+
+def test_training_draws_follow_the_global_seed():
+    model, x, phase = setting()
+    first, again, other = (gradients(model, x, phase, seed=seed) for seed in (1, 1, 2))
+    torch.testing.assert_close(first, again, rtol=0, atol=0)
+    assert not torch.equal(first[0], other[0])
+
+
+def test_gradients_accumulate_over_passes_and_a_kept_graph():
+    model, x, phase = setting()
+    whole = gradients(model.eval(), x, phase)[2:]
+    model.zero_grad()
+    losses = [model(x[i : i + 1], phase[i : i + 1]).square().mean() / 6 for i in range(3)]
+    for loss in losses * 2:
+        loss.backward(retain_graph=True)
+    torch.testing.assert_close([p.grad for p in model.parameters()], whole)
+
+
+def test_a_stock_optimizer_trains_it_under_autocast_with_a_frozen_part():
+    torch.manual_seed(0)
+    model, x, phase = setting()
+    frozen = model.embed.requires_grad_(False).weight.clone()
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    for _ in range(25):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = model(x, phase)
+        losses.append((y - x[:, :7]).square().mean())
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert y.dtype == torch.float32
+    assert losses[-1] < losses[0] / 2
+    assert torch.equal(model.embed.weight, frozen)
+
+
+@pytest.mark.parametrize(("training", "backend"), [(True, "aot_eager"), (False, "inductor")])
+def test_it_compiles_as_one_graph_for_any_batch(training, backend):
+    torch.compiler.reset()
+    model = next(setting()).train(training)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for batch in (3, 4, 5) if training else (3,):
+        _, x, phase = setting(batch)
+        with torch.compiler.set_stance("fail_on_recompile" if batch == 5 else "default"):
+            ours = gradients(model, x, phase, compiled)
+        torch.testing.assert_close(ours, gradients(model, x, phase))
+    with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(compiled.eval()(x, phase), model(x, phase))
+
+
+def test_copies_are_independent():
+    model, x, phase = setting()
+    before = model.eval()(x, phase)
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), Predictor(model)]
+    copies.append(copy.deepcopy(copies[-1]))
+    model.project.bias.data += 1
+    for other in copies:
+        torch.testing.assert_close(other(x, phase), before)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("batch", "channels"), [(1, 2), (2, 9), (9, 19)])
+def test_inference_shortcuts_give_the_reference_forecast(variant, batch, channels):
+    config = CARNetConfig(channels, 12, 7, 5, 16, 8, 24, 2, 2, variant=variant)
+    model, x, phase = setting(batch, config)
+    with torch.inference_mode():
+        wanted = model.reference(x, phase, None)
+        torch.testing.assert_close(model.eval()(x, phase), wanted)
+        torch.testing.assert_close(Predictor(model)(x, phase), wanted)
+
+
+def test_an_empty_batch_gives_an_empty_forecast():
+    model, x, phase = setting()
+    assert model(x[:0], phase[:0]).shape == (0, 7, 19)
+
+
+def test_wrong_inputs_are_named():
+    model, x, phase = setting()
+    with pytest.raises(CarnetError, match=r"\[3, 19, 12\].*\[batch, 12, 19\]"):
+        model(x.mT, phase)
+    for wrong in (phase[:2], phase.float()):
+        with pytest.raises(CarnetError, match="one integer for each of the 3"):
+            model(x, wrong)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"channels": 0},
+        {"d_core": 12},
+        {"d_ff": 5000},
+        {"dropout": 1},
+        {"variant": "x"},
+        {"cycle": 2.5},
+    ],
+)
+def test_wrong_sizes_are_named(wrong):
+    with pytest.raises(CarnetError, match=next(iter(wrong))):
+        CARNetConfig(**{"channels": 3} | wrong)
+
+
+def test_checkpoints_of_another_kind_are_refused(tmp_path):
+    path = tmp_path / "checkpoint.pth"
+    state = {authors_key(name, "full"): t for name, t in CARNet(CONFIG).state_dict().items()}
+    torch.save(state, path)
+    with pytest.raises(CarnetError, match="variant"):
+        load_authors_checkpoint(path, instance_norm=True, variant="no_cccr")
+    for content in (path.read_bytes()[:500], b"date,x\n", pickle.dumps(print, 2)):
+        path.write_bytes(content)
+        with pytest.raises(CarnetError, match="not a PyTorch checkpoint"):
+            load_authors_checkpoint(path, instance_norm=True)
+
+
+def test_check_passes_without_triton():
+    code = "import sys; sys.modules['triton'] = None; from carnet.cli import main; main(['check'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "PyTorch twin" in done.stdout
+    assert "tensors agree" in done.stdout
