@@ -32,7 +32,7 @@ def _synthetic() -> "pd.DataFrame":
     noise = np.random.default_rng(0).normal(size=(4, len(time)))
     weather = np.convolve(noise[3], 0.98 ** np.arange(200))[: len(time)] / 5
     daylight = np.sin(np.pi * (time.hour.to_numpy() - 6) / 12)
-    occupied = (time.dayofweek < 5) * np.maximum(daylight + 0.3, 0)
+    occupied = (time.day_of_week < 5) * np.maximum(daylight + 0.3, 0)
     columns = {
         "load": 40 + 35 * occupied + 2 * weather + 2 * noise[0],
         "solar": np.maximum(daylight * (20 + 2 * weather + noise[1]), 0),

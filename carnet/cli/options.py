@@ -45,8 +45,10 @@ class Reading:
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` an option for each field of its `Settings` and `Reading` parameters."""
-    parameters, groups = [], {}
-    for parameter in inspect.signature(command).parameters.values():
+    own = inspect.signature(command).parameters
+    parameters: list[inspect.Parameter] = []
+    groups = {}
+    for parameter in own.values():
         if parameter.annotation in (Settings, Reading):
             groups[parameter.name] = parameter.annotation
             parameters += map(_option, fields(parameter.annotation))
@@ -60,7 +62,6 @@ def expanded(command: Callable[..., None]) -> Callable[..., None]:
         command(**values)
 
     # --help lists what is required first, then the command's own options, then the shared ones.
-    own = inspect.signature(command).parameters
     parameters.sort(key=lambda each: (each.default is not each.empty, each.name not in own))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -68,7 +69,7 @@ def expanded(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _option(field: Field[Any]) -> inspect.Parameter:
-    repeats = Sequence in map(get_origin, get_args(field.type))
+    repeats = any(get_origin(kind) is Sequence for kind in get_args(field.type))
     kind: Any = list[str] | None if repeats else field.type
     return inspect.Parameter(
         field.name,

@@ -34,7 +34,7 @@ def check(
 def read(file: Path, reading: Reading, settings: Settings, like: State | None = None) -> data.Panel:
     """Read `file`, on the clock and channels of the fitted state `like` if there is one."""
     settings.check()
-    options = vars(reading) | {"timezone": settings.timezone}
+    options: dict[str, Any] = vars(reading) | {"timezone": settings.timezone}
     if reading.time_column and len(reading.time_column) == 1:
         options["time_column"] = reading.time_column[0]
     if like:
@@ -73,12 +73,14 @@ def deliver(
     """Forecast what follows `panel`, or else the fitted data, and write and draw it."""
     forecast = Engine(state).predict(panel, levels, start=start)
     report.notes(forecast.notes, told=panel.notes if panel else ())
-    write(forecast.frame(), out)
-    if plot:
-        from carnet.forecasting import plots
+    try:
+        write(forecast.frame(), out)
+    finally:  # a pipe that closes early, as `head` does, should not cost the plot
+        if plot:
+            from carnet.forecasting import plots
 
-        plots.plot(plot, forecast, state.model)
-        report.say("Plot", plot)
+            plots.plot(plot, forecast, state.model)
+            report.say("Plot", plot)
 
 
 def write(frame: Any, out: Path | None) -> None:

@@ -46,9 +46,8 @@ class Backtest:
         """The share of observed values that each band holds."""
         shares = {}
         for level, (low, high) in self.bands.items():
-            scored = np.count_nonzero(~np.isnan(self.truth - low))
-            inside = np.count_nonzero((low <= self.truth) & (self.truth <= high))
-            shares[level] = float(inside / max(scored, 1))
+            scored = int((~np.isnan(self.truth - low)).sum())
+            shares[level] = int(((low <= self.truth) & (self.truth <= high)).sum()) / max(scored, 1)
         return shares
 
 
@@ -109,7 +108,7 @@ def _rolling_widths(
     errors, done = np.empty((0, *shape), np.float32), 0
     for end in np.unique(ends):
         fresh = sample[done:end][-sampling.size :]
-        latest = history.forecast(model, fresh) - history.truth(model, fresh)
+        latest = history.errors(model, fresh, history.forecast(model, fresh))
         errors, done = np.concatenate([errors, latest], dtype=np.float32)[-sampling.size :], end
         calibration = Calibration.of(errors)
         for level in levels:

@@ -117,7 +117,7 @@ def fit(job: Job, checkpoint: Path | None = None) -> State:
     forecast = history.forecast(model, origins)
     periods = naive_periods(model.cycle, job.training_rows)
     comparisons = [history.compare(model, origins, forecast, period) for period in periods]
-    errors = forecast - history.truth(model, origins)
+    errors = history.errors(model, origins, forecast)
     skipped = len(panel) - model.lookbacks[-1]
     return State(
         model=model,

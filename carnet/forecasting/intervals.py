@@ -43,7 +43,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Calibration:
-    widths: np.ndarray  # [levels, horizon, targets] float32, in the data's units
+    widths: np.ndarray  # [levels, horizon, targets] float32, standardised
     counts: np.ndarray  # [horizon, targets] int32: the errors behind each width
     levels: tuple[float, ...] = LEVELS
 

@@ -143,25 +143,34 @@ def _read_state(header: dict[str, Any], tensors: dict[str, torch.Tensor], backen
 
 
 def _split_form(form: Form) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """`form` as JSON values, apart from its labels, which may be too many for the header."""
-    labels = form.labels
-    rest = {**vars(form), "labels": None}
-    if labels is None:
+    """`form` as JSON values, apart from its labels, which may be too many for the header.
+
+    Labels that JSON cannot hold, such as dates, give way to the channels' names.
+    """
+    rest, labels = {**vars(form), "labels": None}, form.labels
+    if isinstance(form.time_dtype, pd.DatetimeTZDtype):  # the clock has the zone, under a sure name
+        rest["time_dtype"] = pd.DatetimeTZDtype(form.time_dtype.unit, "UTC")
+    if labels is None or not all(isinstance(each, str | int | float | tuple) for each in labels):
         return rest, None
     return rest, {"data": labels.tolist(), "dtype": labels.dtype, "names": list(labels.names)}
 
 
 def _join_form(rest: dict[str, Any], labels: dict[str, Any] | None) -> Form:
-    form = Form(**rest)
+    form = Form(**{**rest, "time_name": _label(rest["time_name"])})
     if form.time_dtype is not None:
         form = replace(form, time_dtype=pd.api.types.pandas_dtype(form.time_dtype))
     if labels is None:
         return form
-    data = [tuple(label) if isinstance(label, list) else label for label in labels["data"]]
+    data = [_label(each) for each in labels["data"]]
     index = pd.Index(data, dtype=labels["dtype"], tupleize_cols=len(labels["names"]) > 1)
     return replace(form, labels=index.set_names(labels["names"]))
 
 
+def _label(value: Any) -> Any:
+    """JSON turns a tuple into a list."""
+    return tuple(map(_label, value)) if isinstance(value, list) else value
+
+
 def _plain(value: Any) -> Any:
-    """NumPy's numbers as Python's, and dtypes, dates and zones by name."""
+    """NumPy's numbers as Python's, and dtypes and zones by name."""
     return value.item() if isinstance(value, np.generic) else str(value)

@@ -16,16 +16,13 @@ class Comparison:
     naive_period: int
 
     @classmethod
-    def of(
-        cls, errors: np.ndarray, naive_errors: np.ndarray, deviation: np.ndarray, period: int
-    ) -> "Comparison":
-        """Score errors [windows, horizon, targets] in units of `deviation` [targets]."""
-        scored = ~np.isnan(errors) & ~np.isnan(naive_errors) & (deviation > 0)
+    def of(cls, errors: np.ndarray, naive_errors: np.ndarray, period: int) -> "Comparison":
+        """Score the cells in which both have an error."""
+        scored = ~np.isnan(errors) & ~np.isnan(naive_errors)
         cells = max(int(scored.sum()), 1)
-        scale = np.where(deviation > 0, deviation, 1)
         scores = []
         for each in (errors, naive_errors):
-            sizes = np.abs(each / scale)[scored]
+            sizes = np.abs(each[scored])
             scores += [float(sizes @ sizes) / cells, float(sizes.sum()) / cells]
         mse, mae, naive_mse, naive_mae = scores
         return cls(mse, mae, naive_mse, naive_mae, period)

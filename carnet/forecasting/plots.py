@@ -1,6 +1,7 @@
 """Draw each channel's history, forecast and bands beside the cycle that the model learned."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -15,7 +16,7 @@ from carnet.training.atomic import replacing
 
 MOST_CHANNELS = 8
 _HISTORY, _FORECAST, _CYCLE = "#444444", "#0072b2", "#d55e00"
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # a channel's name is text, dollar signs and all
     "date.converter": "concise",
     "axes.spines.top": False,
@@ -48,7 +49,7 @@ def draw(forecast: Forecast, model: Model) -> Figure:
             axes[1].plot(_learned_cycle(model, forecast, index), color=_CYCLE, linewidth=1)
             axes[1].set_yticks([])
     if model.cycle > 1:
-        grid[0, 1].set_title(f"Learned cycle of {model.cycle} steps")
+        grid[0, 1].set_title(f"Learned cycle: {model.cycle} steps, no units")
         grid[-1, 1].set_xlabel("steps from the forecast's start")
     if shown < len(forecast.targets):
         figure.supxlabel(f"The first {shown} of {len(forecast.targets):,} channels", size="medium")

@@ -70,10 +70,8 @@ class Engine:
         x = torch.from_numpy(model.scaler.inputs(filled)[None]).to(self.device)
         phase = torch.from_numpy(tail.positions(np.array([len(tail)])) % model.cycle)
         phase = phase.to(self.device)
-        total = sum(
-            member(x[:, -lookback:], phase).cpu().numpy() for member, lookback in self.members
-        )
-        values = model.scaler.restore(total / len(self.members), filled[-1])[0]
+        each = torch.cat([member(x[:, -lookback:], phase) for member, lookback in self.members])
+        values = model.scaler.restore(each.cpu().numpy().mean(0), filled[-1])
         values[:, np.isnan(tail.values[-lookbacks[0] :]).all(0)] = np.nan
         values = values[:, model.targets]
 
@@ -99,16 +97,17 @@ def recalibrate(state: State, data: Any, timezone: str | None, start: int | None
             "later than the rows that the model was trained on. Give more recent history."
         )
     history = History.of(tail, model.scaler, model.targets, model.horizon, model.device, filled)
-    errors = history.forecast(model, origins) - history.truth(model, origins)
+    errors = history.errors(model, origins, history.forecast(model, origins))
     return replace(state, calibration=Calibration.of(errors))
 
 
 def make_bands(model: Model, values: np.ndarray, widths: dict[float, np.ndarray]) -> Bands:
-    floor = model.scaler.floor[model.targets]
-    return {
-        level: (np.maximum(values - width, floor), values + width)
-        for level, width in widths.items()
-    }
+    """The bands around `values`, from each level's standardised half-widths."""
+    bands = {}
+    for level, width in widths.items():
+        reach = width * model.unit
+        bands[level] = np.maximum(values - reach, model.scaler.floor[model.targets]), values + reach
+    return bands
 
 
 def gap_notes(model: Model, channels: Sequence[str], values: np.ndarray, bands: Bands) -> list[str]:

@@ -65,14 +65,18 @@ class History:
             result[which] = np.where(blind[:, None], np.nan, restored)[..., model.targets]
         return result
 
+    def errors(self, model: Model, origins: np.ndarray, forecast: np.ndarray) -> np.ndarray:
+        """The standardised errors of `forecast`, made at `origins`. NaN where either is missing."""
+        return (forecast - self.truth(model, origins)) / model.unit
+
     def compare(
         self, model: Model, origins: np.ndarray, forecast: np.ndarray, period: int
     ) -> Comparison:
         """Score `forecast`, made at `origins`, beside seasonal-naive at `period`."""
-        truth = self.truth(model, origins)
         naive = seasonal_naive(self.filled, origins, model.horizon, period)[..., model.targets]
-        deviation = model.scaler.deviation[model.targets]
-        return Comparison.of(forecast - truth, naive - truth, deviation, period)
+        naive[..., model.scaler.deviation[model.targets] == 0] = np.nan  # no scale to score by
+        errors = self.errors(model, origins, forecast)
+        return Comparison.of(errors, self.errors(model, origins, naive), period)
 
     def scorable(self, first: int, end: int) -> np.ndarray:
         """The origins from row `first` whose windows stop before row `end` and hold some truth."""

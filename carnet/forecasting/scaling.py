@@ -30,9 +30,9 @@ class Scaler:
         return cls(mean, deviation, np.where(rests, 0, -np.inf))
 
     def standardise(self, values: np.ndarray) -> np.ndarray:
-        """`values` [..., channels] as float32, with NaN where missing or without a deviation."""
+        """`values` [..., channels] as float32, with NaN where missing."""
         scaled = values - self.mean
-        scaled /= np.where(self.deviation > 0, self.deviation, np.nan)
+        scaled /= np.where(self.deviation > 0, self.deviation, np.inf)
         return scaled.clip(-_LIMIT, _LIMIT, out=scaled).astype(np.float32, order="C")
 
     def inputs(self, filled: np.ndarray) -> np.ndarray:

@@ -35,6 +35,12 @@ class Model:
         return self.members[0].config.cycle
 
     @property
+    def unit(self) -> np.ndarray:
+        """What each target's errors are divided by, so that float32 holds them at any scale."""
+        deviation = self.scaler.deviation[self.targets]
+        return np.where(deviation > 0, deviation, 1)
+
+    @property
     def lookbacks(self) -> list[int]:
         """The members' distinct look-backs, shortest first."""
         return sorted({member.config.lookback for member in self.members})

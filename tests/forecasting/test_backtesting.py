@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from pandas.testing import assert_frame_equal
+
+from carnet import CarnetError
+from carnet.forecasting.naive import Comparison, seasonal_naive
+
+
+def test_by_default_it_covers_the_last_fifth_and_leaves_the_forecaster_alone(series, tiny):
+    data, model = series(), tiny()
+    result = model.cross_validation(data)
+    assert result.index.equals(data.index[480:])
+    assert result["a-truth"].equals(data["a"].iloc[480:])
+    assert list(result["cutoff"].unique()) == list(data.index[479:-6:6])
+    assert not hasattr(model, "cycle_")
+
+
+def test_each_window_is_what_predict_gives_at_its_cutoff(series, tiny):
+    data = series()
+    result = tiny(recipe="auto").cross_validation(data, n_windows=3, step_size=5, level=80)
+    cutoffs = result["cutoff"].unique()
+    model = tiny(recipe="auto").fit(data[: cutoffs[0]])
+    for cutoff in cutoffs:
+        expected = model.recalibrate(data[:cutoff]).predict(data[:cutoff], level=80)
+        np.testing.assert_allclose(
+            result[result["cutoff"] == cutoff][expected.columns], expected, 1e-6
+        )
+
+
+@pytest.mark.parametrize("changed_from", [480, 540])
+def test_changing_the_future_changes_no_earlier_forecast_or_band(series, tiny, changed_from):
+    data = series()
+    data.iloc[changed_from - 3 : changed_from + 2, 0] = np.nan  # a gap across the cutoff
+    other = data.copy()
+    other.iloc[changed_from:] = -9999 * np.sin(np.arange(changed_from, 600))[:, None]
+    same, changed = (
+        tiny().cross_validation(each, level=[80]).filter(regex="(?<!truth)$")
+        for each in (data, other)
+    )
+    earlier = same["cutoff"] < data.index[changed_from]
+    assert_frame_equal(same[earlier], changed[earlier], check_exact=True)
+    assert not np.allclose(same["b-hi-80"][~earlier], changed["b-hi-80"][~earlier])
+
+
+def test_bands_follow_errors_that_grow_after_the_fit(series, tiny):
+    data = series(2000)
+    data.iloc[500:] = series(2000, noise=0.4).iloc[500:]
+    result = tiny().cross_validation(data, n_windows=250, level=80).iloc[-900:]
+    covered = result["a-truth"].between(result["a-lo-80"], result["a-hi-80"])
+    assert 0.73 < covered.mean() < 0.87
+
+
+def test_a_channel_that_starts_after_the_fit_is_empty_until_it_does(series, tiny):
+    data = series()
+    data.iloc[:540, 2] = np.nan
+    with pytest.warns(UserWarning, match="'c'"):
+        result = tiny().cross_validation(data)
+    assert result["c"].isna().equals(result["cutoff"] < data.index[540])
+    assert result["a"].notna().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_windows": 200}, "cover 1,200 rows"),
+        ({"step_size": 0}, "step_size"),
+        ({"level": 99.9}, "99.9"),
+    ],
+)
+def test_impossible_backtests_are_refused(series, tiny, options, message):
+    with pytest.raises(CarnetError, match=message):
+        tiny(epochs=10**6, patience=10**6).cross_validation(series(), **options)
+
+
+def test_seasonal_naive_repeats_the_last_period():
+    repeated = seasonal_naive(np.arange(20)[:, None], np.array([10]), horizon=5, period=3)
+    assert repeated.ravel().tolist() == [7, 8, 9, 7, 8]
+
+
+def test_model_and_naive_are_scored_on_the_same_cells():
+    errors, naive = np.array([1, np.nan, 6]), np.array([-2, 9, np.nan])
+    assert Comparison.of(errors, naive, 24) == Comparison(1, 1, 4, 2, 24)

@@ -1,0 +1,131 @@
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from carnet import CarnetError, Forecaster
+from carnet.forecasting.predicting import Engine
+
+VERSION_1 = Path(__file__).with_name("version-1.safetensors")
+
+
+@pytest.fixture
+def path(fitted, tmp_path):
+    fitted.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def header(path):
+    with safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["carnet"])
+
+
+def test_a_loaded_model_is_the_saved_one(fitted, path, series):
+    loaded = Forecaster.load(path, device="cpu")
+    for data in (None, series(700)):
+        assert loaded.predict(data, [80, 95]).equals(fitted.predict(data, [80, 95]))
+    assert loaded.as_dict() == fitted.as_dict()
+    assert loaded.history_.equals(fitted.history_)
+    assert loaded.validation_ == fitted.validation_
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda wide: wide.tz_localize("America/New_York").reset_index(),
+        lambda wide: wide.to_period().set_axis([7, 8, 9], axis=1),
+        lambda wide: wide.set_axis(pd.MultiIndex.from_product([["x"], [1, 2, 3]]), axis=1),
+        lambda wide: wide.tz_localize("dateutil/Europe/Berlin"),
+        lambda wide: wide.to_numpy(),
+        lambda wide: wide["a"],
+        lambda wide: (
+            wide.rename_axis("ds").reset_index().melt("ds", var_name="unique_id", value_name="y")
+        ).astype({"unique_id": "category"}),
+    ],
+)
+def test_the_form_of_the_data_survives_saving(series, tiny, tmp_path, shape):
+    data = shape(series(100))
+    model = tiny(epochs=np.int64(1)).fit(data)
+    model.save(tmp_path / "model")
+    loaded = Forecaster.load(tmp_path / "model", device="cpu")
+    assert_frame_equal(loaded.predict(level=80), model.predict(level=80))
+    assert_frame_equal(loaded.predict(data, level=80), model.predict(level=80))
+
+
+def test_names_and_targets_stay_out_of_the_header(series, tiny, tmp_path):
+    data = series(100, names=["größe", "=1+1"])
+    tiny(epochs=1, targets=["=1+1"]).fit(data).save(tmp_path / "model")
+    assert "1+1" not in json.dumps(header(tmp_path / "model"))
+    assert Forecaster.load(tmp_path / "model").targets == ["=1+1"]
+
+
+def test_the_file_does_not_grow_with_the_history(series, tiny, tmp_path):
+    sizes = []
+    for rows in (300, 3000):
+        tiny(epochs=1).fit(series(rows)).save(tmp_path / "model")
+        sizes.append(sum(tensor.nbytes for tensor in load_file(tmp_path / "model").values()))
+    assert sizes[0] == sizes[1]
+
+
+def test_members_may_differ_in_look_back(series, tiny):
+    short, long = (tiny(lookback=rows).fit(series()) for rows in (12, 24))
+    members = short.state_.model.members + long.state_.model.members
+    both = replace(long.state_, model=replace(long.state_.model, members=members))
+    expected = (short.predict() + long.predict()) / 2
+    np.testing.assert_allclose(Engine(both).predict().values, expected, rtol=1e-6)
+
+
+def test_a_version_1_file_still_gives_its_forecast():
+    expected = pd.read_csv(VERSION_1.with_suffix(".csv"), index_col=0, parse_dates=True)
+    result = Forecaster.load(VERSION_1).predict(level=[80])
+    assert list(result.index) == list(expected.index)
+    assert list(result) == list(expected)
+    np.testing.assert_allclose(result, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kept", [0, 4, 500, -1])
+def test_a_truncated_file_is_refused(path, kept):
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(CarnetError, match="truncated"):
+        Forecaster.load(path)
+
+
+def test_foreign_newer_and_incomplete_files_are_refused(path):
+    tensors, fields = {name: each.clone() for name, each in load_file(path).items()}, header(path)
+    save_file(tensors, path)
+    with pytest.raises(CarnetError, match="not a carnet model"):
+        Forecaster.load(path)
+    save_file(tensors, path, {"carnet": json.dumps({**fields, "version": 2})})
+    with pytest.raises(CarnetError, match=r"version 2 .* Upgrade"):
+        Forecaster.load(path)
+    del tensors["members.0.cycle"]
+    save_file(tensors, path, {"carnet": json.dumps(fields)})
+    with pytest.raises(CarnetError, match="damaged"):
+        Forecaster.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(fitted, path, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        fitted.save(path)
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [b"old"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_model_saved_on_a_gpu_agrees_on_a_cpu(series, tiny, tmp_path):
+    model = tiny(device="cuda", recipe="auto").fit(series())
+    model.save(tmp_path / "model")
+    difference = Forecaster.load(tmp_path / "model", device="cpu").predict() - model.predict()
+    assert (difference.abs() < 1e-3 * series().std()).all(axis=None)
