@@ -1,0 +1,143 @@
+"""Launches, FLOPs and bytes, counted and not timed. The kernels' counts need no GPU.
+
+FLOPs are those of matrix products. Bytes count each tensor of a launch once, so no kernel can move
+fewer, though a cache may serve some.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from bench.speed.contenders import Fused, Work
+from bench.speed.shapes import Shape
+from bench.speed.timing import Peaks
+from carnet.kernels import dispatch, extension, pool
+from carnet.kernels.adam import adam
+from carnet.model import forward
+
+_aten = torch.ops.aten
+_FLOPS = flop_registry | {_aten.addmm_: flop_registry[_aten.addmm]}
+_NO_KERNEL = ("empty", "_unsafe_view", "_local_scalar_dense", "_record_function")
+
+
+class Launch(NamedTuple):
+    kernel: str
+    flops: int
+    bytes: int
+
+
+def roofline(launches: list[Launch], peaks: Peaks) -> float:
+    """The seconds that `launches` would take if each ran at the peak that limits it."""
+    return sum(max(each.flops / peaks.flops, each.bytes / peaks.bytes) for each in launches)
+
+
+def _bytes(arguments: Any) -> int:
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    distinct = {(t.untyped_storage()._cdata, t.storage_offset(), t.numel()): t for t in tensors}
+    return sum(min(t.numel() * t.itemsize, t.untyped_storage().nbytes()) for t in distinct.values())
+
+
+def _kernel_bytes(named: dict[str, Any]) -> int:
+    """`_bytes`, mended where a kernel touches only part of an argument, or touches it twice."""
+    if named.get("samples") is not None:  # windows of a series
+        named["values"] = named["values"][: len(named["samples"])]
+    if named.get("picks") is not None and named.get("x") is not None:  # the drawn rows
+        named["x"] = named["x"][: named["picks"].numel()]
+    if "residual" in named and named["N"] > named["BN"]:  # LayerNorm is the next launch
+        named["out"] = None
+    updated = [named.get(name) for name in ("weights", "first", "second")]  # by Adam
+    return _bytes(named) + _bytes(updated)
+
+
+class _Operators(TorchDispatchMode):
+    """Lists PyTorch's own operators as they run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: list[Launch] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        idle = func.is_view or any(word in str(func) for word in _NO_KERNEL)
+        if not idle and func.namespace == "aten":
+            formula = _FLOPS.get(func.overloadpacket)
+            flops = formula(*args, out_val=out) if formula else 0
+            self.launches.append(Launch(str(func.overloadpacket), flops, _bytes((args, out))))
+        return out
+
+
+def operators(work: Work) -> list[Launch]:
+    """What one call of eager `work` runs."""
+    with _Operators() as seen:
+        work()
+    return seen.launches
+
+
+@contextmanager
+def observed(observe: Callable[[dispatch.Operation, tuple, dict], None]) -> Iterator[None]:
+    """Show `observe` each operation and its arguments, after it has run."""
+    call = dispatch.Operation.__call__
+
+    def observing(operation: dispatch.Operation, *args: Any, **kwargs: Any) -> Any:
+        result = call(operation, *args, **kwargs)
+        observe(operation, args, kwargs)
+        return result
+
+    with patch.object(dispatch.Operation, "__call__", observing):
+        yield
+
+
+@contextmanager
+def rehearsed(shape: Shape, task: str, start: Callable, start_cuda: Callable) -> Iterator[Work]:
+    """A GPU's bf16 `task` on CPU tensors, whose Triton and CUDA launches are handed over unrun."""
+    with (
+        patch.object(forward, "COPYING_DEVICES", ()),
+        patch.object(pool, "_on_extension", lambda _: True),
+        patch.object(extension, "launch", start_cuda),
+        dispatch.intercepted(start),
+    ):
+        yield getattr(Fused("fused-bf16", shape, shape.series(torch.device("cpu"))), task)()
+
+
+def kernels(shape: Shape, task: str = "step") -> list[Launch]:
+    """What the fused "step" or "forward" launches on a GPU. An operation's twin gives its FLOPs."""
+    seen, fake = _Operators(), FakeTensorMode(allow_non_fake_inputs=True)
+    pending: list[Launch] = []
+
+    def start(kernel: Any, grid: tuple, args: tuple, options: dict[str, Any]) -> None:
+        named = dict(zip(kernel.arg_names, args, strict=False)) | options
+        pending.append(Launch(kernel.__name__.lstrip("_"), 0, _kernel_bytes(named)))
+
+    def start_cuda(name: str, like: Tensor, channels: int, *args: Any) -> None:
+        seen.launches.append(Launch(f"pool_{name}", 0, _bytes(args)))
+        if (
+            name in ("sample", "expect")
+            and (scratch := args[-4 if name == "sample" else -3]).numel()
+        ):
+            seen.launches.append(Launch("pool_merge", 0, _bytes(scratch)))
+
+    def finish(operation: dispatch.Operation, args: tuple, kwargs: dict) -> None:
+        flops = 0
+        if operation is not adam:  # which has no product, and reads its rate
+            with _disable_current_modes(), fake:
+                flops = sum(
+                    each.flops for each in operators(lambda: operation.twin(*args, **kwargs))
+                )
+        seen.launches += [pending[0]._replace(flops=flops), *pending[1:]]
+        pending.clear()
+
+    with rehearsed(shape, task, start, start_cuda) as work:
+        work()  # the first call also sets up
+        seen.launches.clear()
+        pending.clear()
+        with seen, observed(finish):
+            work()
+    return seen.launches

@@ -1,0 +1,51 @@
+"""Results as long-format CSV: one value a row, with the card and versions that gave it."""
+
+import csv
+import os
+import platform
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from carnet.kernels.language import triton
+from carnet.training.devices import hardware
+
+FOLDER = Path(os.environ.get("CARNET_RESULTS") or Path(__file__).resolve().parents[1] / "results")
+
+
+class Result(NamedTuple):
+    contender: str
+    metric: str  # with its unit
+    value: float
+    kernel: str = ""  # in a breakdown
+
+
+class Results:
+    """Appends to `path` and prints, row by row, so an interrupted run keeps what it measured."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+        self.context = {
+            "card": hardware(device) + threads,
+            "torch": torch.__version__,
+            "triton": triton.__version__ if triton else "",
+            "python": platform.python_version(),
+            "run": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        }
+
+    def add(self, part: str, shape: str, result: Result) -> None:
+        value = f"{result.value:.6g}"
+        row = {"part": part, "shape": shape, **result._asdict(), "value": value, **self.context}
+        with self.path.open("a", newline="") as file:
+            writer = csv.DictWriter(file, list(row), lineterminator="\n")
+            if not file.tell():
+                writer.writeheader()
+            writer.writerow(row)
+        if not result.kernel:
+            print(
+                f"{part:8} {shape:12} {result.contender:10} {value:>10} {result.metric}", flush=True
+            )
