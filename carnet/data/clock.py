@@ -24,7 +24,7 @@ _UNITS = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": MINUTE, "second": SE
 def to_instants(times: pd.Index) -> np.ndarray:
     """The instants of a DatetimeIndex, or the numbers of an integer index."""
     if isinstance(times, pd.DatetimeIndex):
-        return times.values.astype("M8[us]", copy=False).view(np.int64)
+        return times.to_numpy(f"M8[{times.unit}]").astype("M8[us]", copy=False).view(np.int64)
     return times.to_numpy(np.int64)
 
 

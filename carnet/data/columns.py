@@ -34,9 +34,8 @@ def read_channels(
     Columns named in `wanted` are never taken for row numbers.
     """
     if skip:
-        frame = frame.copy(deep=False)
-        for label in skip:
-            del frame[label]
+        rest = [i for i, label in enumerate(frame.columns.tolist()) if label not in skip]
+        frame = frame.iloc[:, len(skip) :] if rest[:1] == [len(skip)] else frame.iloc[:, rest]
     if all(dtype.kind in "fiub" for dtype in frame.dtypes.tolist()):
         values, labels = frame.to_numpy(np.float64, copy=True, na_value=np.nan), frame.columns
     else:

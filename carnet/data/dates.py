@@ -12,7 +12,8 @@ from carnet.data.steps import find_clock
 from carnet.data.zones import zone_of_offsets
 from carnet.errors import CarnetError
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"(?:{'|'.join(MONTHS)})[a-z]*"
 _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
 _DATE = "|".join(
@@ -53,7 +54,7 @@ _ORDERS = {
     "month": ("%m %d %Y", "%m %d %y"),
     "year": ("%y %m %d",),
 }
-_DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_DIGITS = {4: "%Y", 6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _EPOCHS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -133,7 +134,7 @@ def _choose_order(
         at = np.flatnonzero((day != month) & day.notna())[0]
         raise CarnetError(
             f"The date {text[at]!r} may be {day[at]:%d %B %Y} or {month[at]:%d %B %Y}, and the "
-            "other dates do not settle it. Set dayfirst (--dayfirst or --no-dayfirst)."
+            "others do not settle it. Read the file with dayfirst set (--dayfirst, --no-dayfirst)."
         )
     notes.append(f"Read dates with the {best[0]} first, which gives a regular grid.")
     return readings[best[0]]
@@ -144,9 +145,9 @@ def _filled(times: pd.DatetimeIndex, expected: Clock | None) -> float:
     instants = np.unique(to_instants(times.dropna()))
     clock = find_clock(instants, None)
     ticks, on_grid = clock.locate(instants)
-    if expected is not None and clock.step != expected.step:
+    if on_grid.mean() < 0.98 or (expected is not None and clock.step != expected.step):
         return 0
-    return on_grid.mean() * on_grid.sum() / max(ticks[-1] - ticks[0] + 1, len(ticks))
+    return on_grid.sum() / max(ticks[-1] - ticks[0] + 1, len(ticks))
 
 
 def _with_zone(wall: pd.DatetimeIndex, zones: pd.Series, notes: list[str]) -> pd.DatetimeIndex:
@@ -181,7 +182,9 @@ def parse_numbers(numbers: pd.Index, name: str) -> tuple[pd.DatetimeIndex, str] 
     if not np.isfinite([low, high]).all():
         return None
     digits = len(str(int(high)))
-    layout = "%Y" if digits == 4 and re.search("year|date", name, re.I) else _DIGITS.get(digits)
+    layout = (
+        None if digits == 4 and re.fullmatch("ds|t|.*(step|idx)", name) else _DIGITS.get(digits)
+    )
     if layout and 1700 <= low / 10 ** (digits - 4) < 2200 and not (numbers.dropna() % 1).any():
         text = numbers.fillna(0).astype(np.int64).astype(str)
         times = pd.to_datetime(text, format=layout, errors="coerce")

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from carnet.data.clock import Clock
-from carnet.data.dates import parse_numbers
-from carnet.data.frames import as_pandas, frame_to_panel, in_order, is_long
+from carnet.data.dates import STAMP, parse_numbers
+from carnet.data.frames import LONG, as_pandas, frame_to_panel, in_order, is_long
 from carnet.data.missing import find_markers, mask_markers
 from carnet.data.notes import counted, listed
 from carnet.data.numerals import Spelling
@@ -25,7 +26,10 @@ from carnet.data.times import find_time
 from carnet.errors import CarnetError
 
 _FOOTER_ROWS = 10
+_REMARK = re.compile(r"[^\W\d_]{2}.* |^#(?!N/A)|^[-=*`]{3}|^end", re.I)
+_WORD = r".*[^\d\s.,+-]"
 _SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|avg|min|max|count|gesamt)", re.I)
+_COUNTER = re.compile(r"0|n|i|num(ber)?|sample|obs(ervation)?|record|line|seq|s\.? ?no\.?", re.I)
 _DAMAGE = (
     OSError,
     EOFError,
@@ -80,9 +84,10 @@ def read_panel(
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
     _check_options(separator, decimal, header)
     notes: list[str] = []
-    frame, separator = _read(path, separator, header, sheet, encoding, decimal, notes)
+    frame, point_likely = _read(path, separator, header, sheet, encoding, decimal, notes)
     frame, form = as_pandas(frame)
     time_columns = _time_columns(frame, time_column, channels or ())
+    frame = _as_long(frame, time_columns, notes)
     if time_columns == [] and not is_long(frame.columns):
         frame = _without_footer(frame, notes)
     words = () if missing is None else tuple(map(str, np.atleast_1d(missing)))
@@ -93,7 +98,7 @@ def read_panel(
         clock=clock,
         time_columns=time_columns,
         dayfirst=dayfirst,
-        spelling=Spelling(decimal, separator in (None, ",", " "), words),
+        spelling=Spelling(decimal, point_likely, words),
     )
     panel = _without_fillers(panel, channels or (), notes)
     # A file's results are written with real dates, and with the time as their first column.
@@ -127,7 +132,7 @@ def _read(
     encoding: str | None,
     decimal: str | None,
     notes: list[str],
-) -> tuple[pd.DataFrame, str | None]:
+) -> tuple[pd.DataFrame, bool]:
     suffix = path.suffix.lower()
     if not path.exists():
         raise CarnetError(f"There is no file {path}. Check the path.")
@@ -135,11 +140,11 @@ def _read(
         raise CarnetError(f"{suffix} files are not read. Save {path.name} as CSV, Parquet or xlsx.")
     try:
         if suffix in (".parquet", ".pq"):
-            return pd.read_parquet(path), None
+            return pd.read_parquet(path), True
         if suffix in (".xlsx", ".xlsm"):
-            return read_workbook(path, sheet, header, notes), None
+            return read_workbook(path, sheet, header, notes), True
         if suffix in (".npy", ".npz"):
-            return _read_array(path, sheet, notes), None
+            return _read_array(path, sheet, notes), True
         return read_text(path, separator, header, encoding, decimal, notes)
     except CarnetError:
         raise
@@ -166,11 +171,11 @@ def _read_array(path: Path, name: str | int | None, notes: list[str]) -> pd.Data
 def _time_columns(frame: pd.DataFrame, choice: Any, channels: Sequence[str]) -> list[Any] | None:
     """The time's columns for `frame_to_panel`, which finds the time in the index by itself."""
     names = [str(label) for label in frame.columns]
-    if choice == "none" and choice not in names:
+    choices = [] if choice is None else np.atleast_1d(choice).tolist()
+    if choices == ["none"] and "none" not in names:
         return []
-    if choice is not None and choice != frame.index.name:
-        chosen = [pick(names, name, "column") for name in np.atleast_1d(choice).tolist()]
-        return [frame.columns[names.index(name)] for name in chosen]
+    if choices and choices != [frame.index.name]:
+        return [frame.columns[names.index(pick(names, name, "column"))] for name in choices]
     if (found := find_time(frame, set(channels))) is not None:
         return found or None
     # Under any name, a first column of evenly rising years, digit dates or epoch times is the time.
@@ -178,9 +183,39 @@ def _time_columns(frame: pd.DataFrame, choice: Any, channels: Sequence[str]) -> 
         numbers = pd.Index(pd.to_numeric(frame.iloc[:, 0].astype(object), errors="coerce")).dropna()
         gaps = np.diff(numbers)
         even = len(gaps) > 1 and gaps.all() and np.mean(gaps == np.median(gaps)) > 0.7
-        if even and parse_numbers(numbers, "year"):
+        if even and parse_numbers(numbers, names[0]):
             return [frame.columns[0]]
+    if len(names) > 3 and all(map(STAMP.match, names[-3:])):
+        raise CarnetError(
+            "The dates run along the header. Transpose the table: a row for each date."
+        )
     return []
+
+
+def _as_long(frame: pd.DataFrame, time_columns: list[Any] | None, notes: list[str]) -> pd.DataFrame:
+    """Recognise a long table under other names, and tidy the names of its series."""
+    names = {re.sub(r"[\W_]", "", str(label)).lower(): label for label in frame.columns}
+    roles = [names.get(name) for name in ("uniqueid", "ds", "y")]
+    if None in roles and frame.shape[1] == 3 and time_columns and len(time_columns) == 1:
+        time = time_columns[0]
+        series, value = sorted(frame.columns.drop(time), key=lambda label: frame[label].nunique())
+        named = (
+            frame[series].dtype.kind in "OU" and frame[series].astype(str).str.match(_WORD).all()
+        )
+        shared = frame[time].duplicated().mean() > 0.3
+        if named and shared and frame.duplicated([time, series]).mean() < 0.1:
+            roles = [series, time, value]
+            notes.append(f"Read {value!r} as one series for each {series!r}.")
+    if None in roles:
+        return frame
+    frame = (
+        frame
+        if is_long(frame.columns)
+        else frame.rename(columns=dict(zip(roles, LONG, strict=True)))
+    )
+    ids = frame["unique_id"]
+    tidy = {id_: normalize("NFC", str(id_).strip()) for id_ in ids.dropna().unique()}
+    return frame.assign(unique_id=ids.astype(object).map(tidy))
 
 
 def _without_footer(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
@@ -188,7 +223,7 @@ def _without_footer(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     end = len(frame)
     while end > max(1, len(frame) - _FOOTER_ROWS):
         cells = [cell.strip() for cell in map(str, frame.iloc[end - 1].dropna())]
-        remark = len(cells) == 1 and re.search(r"[^\W\d_]{2}.* |^#|^[-=*]{3}|^end", cells[0], re.I)
+        remark = len(cells) == 1 and _REMARK.search(cells[0])
         if not (remark or any(map(_SUMMARY.match, cells[:1]))):
             break
         end -= 1
@@ -215,7 +250,7 @@ def _without_fillers(panel: Panel, wanted: Sequence[str], notes: list[str]) -> P
             notes.append("Left out the last row, which is the sum of the others.")
             values = values[:-1]
     counter = len(values) > 10 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all()
-    if counter and spare[0] and (~empty).sum() > 1 and names[0] in ("0", "n", "N"):
+    if counter and spare[0] and (~empty).sum() > 1 and _COUNTER.fullmatch(names[0]):
         notes.append(f"Left out {names[0]!r}, which numbers the rows.")
         drop[0] = True
     if drop.any():

@@ -48,8 +48,8 @@ def as_pandas(data: Any) -> tuple[pd.DataFrame, Form]:
     """`data` as a pandas frame, which may share its memory, and the kind of thing it was."""
     if isinstance(data, pd.DataFrame):
         if data.index.nlevels > 1 or (data.index.name in LONG[:2] and "y" in data):
-            levels = [name for name in data.index.names if name not in data.columns]
-            if data.index.nlevels > 1 or is_long([*levels, *data.columns]):
+            levels = [i for i, name in enumerate(data.index.names) if name not in data.columns]
+            if data.index.nlevels > 1 or is_long([data.index.name, *data.columns]):
                 data = data.reset_index(levels)
         return data, Form()
     if isinstance(data, pd.Series):
@@ -125,6 +125,9 @@ def frame_to_panel(
         if series.min() < 0:
             raise CarnetError("Some rows have no unique_id. Name their series, or remove them.")
         _check_distinct(labels)
+        counts = np.bincount(series)
+        if (rare := (counts <= 2) & (counts.max() > 20)).any():
+            notes.append(f"Hardly any rows have the unique_id {listed(labels[rare])}.")
         values = read_channels(frame["y"].to_frame(), (), (), spelling, notes)[0]
     else:
         values, labels = read_channels(frame, used or (), wanted, spelling, notes)
@@ -171,8 +174,9 @@ def _check_distinct(labels: pd.Index) -> None:
 
 
 def in_order(panel: Panel, channels: Sequence[str] | None) -> Panel:
-    if channels is None or panel.channels == (channels := tuple(channels)):
+    if channels is None or panel.channels == tuple(channels):
         return panel
+    channels = tuple(channels)
     if panel.form.kind == "array":  # its columns have no names, so they are taken in order
         if len(panel.channels) != len(channels):
             raise CarnetError(

@@ -14,8 +14,9 @@ from carnet.errors import CarnetError
 SAMPLE_ROWS = 200
 _SAMPLE_COLUMNS = 40
 _SEPARATORS = ("\t", ";", "|", ",", " ")
+_ONE_COLUMN = "\x1f"  # a separator that does not occur
 _NUMBER = re.compile(NUMBER)
-_PLAIN = re.compile(r"-?\d+\.?\d*(e[-+]?\d+)?|NA|nan|", re.IGNORECASE)
+_PLAIN = re.compile(r"-?\d+\.?\d*(e[-+]?\d+)?|nan|", re.IGNORECASE)
 _POINTED = re.compile(r"-?\d+\.(\d\d?|\d{4,})")
 _UNIT = re.compile(r"[\[(].*[\])]|.*[°%/].*|[kMGm]?(W|Wh|V|A|Pa|g|m|s)|hPa|deg.*|units?|UTC")
 
@@ -41,16 +42,21 @@ def find_separator(lines: Sequence[str]) -> str:
     """The separator under which the most text reads as numbers and dates."""
     lines = [line[:500] for line in lines if line.strip()][:60]
     data = next((i for i, line in enumerate(lines) if re.match(r'\s*"?-?\d', line)), 0)
+    header = "".join(lines[max(0, data - 1) :][:1])
+    used = [
+        s for s in _SEPARATORS if 2 * sum(s in line for line in lines[data:]) > len(lines[data:])
+    ]
+    if not any(separator in header for separator in used if separator != " "):
+        used.insert(0, _ONE_COLUMN)  # lines such as 1,5 are two columns only if the header is
+    elif " " in used:
+        used.remove(" ")
 
-    def merit(separator: str) -> tuple[int, bool]:
+    def merit(separator: str) -> float:
         cells = (cell for line in lines for cell in next(split([line], separator)))
         read = sum(len(cell.strip()) + 1 for cell in cells if _kind(cell) in ("date", "number"))
-        if separator == " ":  # the space in a stamp or before a unit separates nothing
-            return int(0.9 * read), False
-        # Lines such as 1,5 are two columns only if the header is.
-        return read, separator in "".join(lines[max(0, data - 1) : data + 1][:1])
+        return 0.9 * read if separator == " " else read  # a space may lie within a stamp
 
-    return max(_SEPARATORS, key=merit)
+    return max(used, key=merit)
 
 
 def plain_columns(rows: Sequence[Sequence[str]], separator: str) -> list[int]:
@@ -97,10 +103,12 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
     header = _best_header(rows, kinds, start, list(profile))
     if header is None and not dates and _is_numbered_header(rows[start:], numbers):
         return start, start + 1
-    while header is not None and not dates and "text" not in kinds[start - 1]:
-        if start - 1 == header:
+    # With no stamps, rows that lack values still keep their place. Units and rules do not.
+    while header is not None and not dates and start - 1 > header:
+        above = kinds[start - 1]
+        if "number" not in above and ("text" in above or "-" in rows[start - 1]):
             break
-        start -= 1  # rows of missing values keep their place
+        start -= 1
     return header, start
 
 
@@ -108,7 +116,7 @@ def _best_header(
     rows: Sequence[Sequence[str]], kinds: list[list[str]], start: int, columns: list[int]
 ) -> int | None:
     """Of the lines just above the data, the one that names most columns and is not their units."""
-    ranked = []
+    ranked: list[tuple[int, bool, int, int]] = []
     for at in reversed(range(start)):
         cells = [rows[at][i].strip() for i in columns if i < len(rows[at])]
         names = [cell for cell in cells if cell.lower() not in BLANKS]

@@ -34,7 +34,7 @@ def mask_markers(
     for marker, applies in zip(MARKERS, markers.T, strict=True):
         if (hits := (values == marker) & applies).any():
             values = np.where(hits, np.nan, values)
-            names = listed(channels[i] for i in np.flatnonzero(hits.any(axis=0)))
+            names = listed(channels[i] for i in np.flatnonzero(hits.any(axis=0)).tolist())
             notes.append(f"Read {marker:g} as missing in {counted(hits.sum(), 'cell')} of {names}.")
     return values, notes
 

@@ -53,7 +53,8 @@ class Panel:
     def to_wide(self) -> pd.DataFrame:
         """A wide pandas frame on a regular index, whatever form the data came in."""
         index = self.stamps() if self.clock else pd.RangeIndex(self.first, self.first + len(self))
-        return pd.DataFrame(self.values, index.rename(self.form.time_name), list(self.channels))
+        index = index.rename(self.form.time_name)
+        return pd.DataFrame(self.values, index, list(self.channels), copy=False)
 
     def _ticks(self, rows: np.ndarray | None) -> np.ndarray:
         return self.first + np.asarray(np.arange(len(self)) if rows is None else rows, np.int64)

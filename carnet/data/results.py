@@ -84,7 +84,8 @@ def _lay_out(
     import narwhals as nw
 
     table = pa.table({str(name): pa.array(column.array) for name, column in frame.items()})
-    return nw.from_arrow(table, backend=nw.Implementation(form.library)).to_native()
+    backend: Any = form.library
+    return nw.from_arrow(table, backend=backend).to_native()
 
 
 def _long(

@@ -21,6 +21,7 @@ from carnet.errors import CarnetError
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _LINE = re.compile(r"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+")
+_SERIES_ID = re.compile(r"unique.?id", re.IGNORECASE)  # stays text, as 007 is not 7
 _SAMPLE_CHARACTERS = 2_000_000
 
 
@@ -31,15 +32,15 @@ def read_text(
     encoding: str | None,
     decimal: str | None,
     notes: list[str],
-) -> tuple[pd.DataFrame, str]:
-    """The file's cells as text, and its separator."""
+) -> tuple[pd.DataFrame, bool]:
+    """The file's cells as text or plain numbers, and whether 1.234 can be taken as a fraction."""
     with pa.input_stream(path) as stream:
         raw = stream.read()
-    decoded = charset_normalizer.from_bytes(
-        raw, cp_isolation=[encoding] if encoding else _ENCODINGS
-    ).best()
+    allowed = [encoding] if encoding else _ENCODINGS
+    # Tables of numbers and symbols look like noise to the default threshold.
+    decoded = charset_normalizer.from_bytes(raw, cp_isolation=allowed, threshold=np.inf).best()
     if decoded is None:
-        raise CarnetError("The file is not text in UTF-8, UTF-16 or Windows-1252. Set encoding.")
+        raise CarnetError(f"The file is not text in {listed(allowed)}. Set encoding to its own.")
     text = str(decoded)
     lines = []
     for match in islice(_LINE.finditer(text), SAMPLE_ROWS + (header or 0)):
@@ -55,17 +56,18 @@ def read_text(
     names, start = _header(rows, header, notes)
     above = "".join(lines[: ends[start]])
     body = pa.py_buffer(text.encode())[len(above.encode()) :]
-    cells = None
+    cells, plain = None, []
     if separator != " " and f'{separator} "' not in lines[ends[start]]:
         # Where the first rows settle how numbers are written, Arrow can convert them as it reads.
         plain = plain_columns(rows[start : start + 20], separator) if decimal != "," else []
+        plain = [i for i in plain if not _SERIES_ID.fullmatch("".join(names[i : i + 1]))]
         width = len(rows[start])
         cells = _parse_even(body, separator, width, plain)
         if plain and (cells is None or cells[0].hasnans):
             cells = _parse_even(body, separator, width, [])
     if cells is None:
         cells = _parse_ragged(text[len(above) :], separator, notes)
-    return _named(cells, names, notes), separator
+    return _named(cells, names, notes), bool(plain) or separator not in ";\t|"
 
 
 def _parse_even(
@@ -78,10 +80,10 @@ def _parse_even(
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body),
             pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 22),
-            pyarrow.csv.ParseOptions(delimiter=separator),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=width > 1),
             pyarrow.csv.ConvertOptions(
                 column_types=types,
-                null_values=["", "NA"] if plain else [""],
+                null_values=[""],
                 strings_can_be_null=True,
             ),
         )
@@ -103,7 +105,8 @@ def _parse_ragged(body: str, separator: str, notes: list[str]) -> pd.DataFrame:
             f"Took the last cells of {counted(len(short), 'short line')} as missing, "
             f"first {separator.join(short[0])[:40]!r}."
         )
-    cells = pd.DataFrame(rows, dtype=object)
+    width = max(map(len, rows))
+    cells = pd.DataFrame([row + [""] * (width - len(row)) for row in rows], dtype=object)
     return cells.where(cells != "").astype("string[pyarrow]")
 
 
@@ -114,7 +117,9 @@ def read_workbook(
     with pd.ExcelFile(path, engine="openpyxl") as book:
         names = book.sheet_names
         sheets = {
-            name: book.parse(name, header=None, dtype=object, keep_default_na=False, na_values=[""])
+            name: pd.read_excel(
+                book, name, header=None, dtype=object, keep_default_na=False, na_values=[""]
+            )
             for name in (names if sheet is None else [pick(names, sheet, "sheet")])
         }
     name = max(sheets, key=lambda name: len(sheets[name]))
@@ -167,20 +172,30 @@ def _named(cells: pd.DataFrame, names: list[str], notes: list[str]) -> pd.DataFr
     for i, name in enumerate(given):
         if re.search(r"[^\s,;]", name):
             keep.append(i)
-        elif (filled := cells[i].astype("string").str.contains(r"[^\s,;]", na=False)).any():
-            if names and i >= len(names) and cells[i][filled].astype(str).str.contains(r"\d").any():
-                line = cells[filled.to_numpy(bool)].iloc[0].dropna().tolist()
-                raise CarnetError(
-                    f"The row {listed(line)} has more cells than the header's {len(names)}. "
-                    "Quote the values that contain the separator, or set separator and header."
+            continue
+        text = cells[i].astype("string").str.strip(" \t,;").fillna("")
+        if names and i >= len(names) and (beyond := text.str.fullmatch(r"-?[\d.,]+")).any():
+            line = cells[beyond.to_numpy(bool)].iloc[0].dropna().tolist()
+            raise CarnetError(
+                f"The row {listed(line)} has more cells than the header's {len(names)}. "
+                "Quote the values that contain the separator, or set separator and header."
+            )
+        if count := (text != "").sum():
+            if names and 10 * count < len(text):
+                notes.append(
+                    f"Left out {counted(count, 'cell')} in column {i + 1}, which has no name."
                 )
-            keep.append(i)
+            else:
+                keep.append(i)
     labels = [(given[i] or f"Unnamed: {i}") if names else str(n) for n, i in enumerate(keep)]
     cells = cells.iloc[:, keep] if len(keep) < width else cells
     cells.columns = _distinct(labels, notes)
-    if len(keep) > 1 and cells.iloc[:, 0].hasnans:
+    if keep and cells.iloc[:, 0].hasnans:
         filled = cells.notna().any(axis=1).to_numpy()
-        if inner := np.count_nonzero(~np.trim_zeros(filled)):
+        inner = int((~np.trim_zeros(filled)).sum())
+        if len(keep) == 1:  # an empty line is the only way to leave this column's cell empty
+            filled = np.logical_or.accumulate(filled[::-1])[::-1]
+        elif inner:
             notes.append(f"Skipped {counted(inner, 'empty row')}.")
         cells = cells[filled]
     cells.index = pd.RangeIndex(len(cells))

@@ -17,6 +17,7 @@ from carnet.errors import CarnetError
 
 _SPARE = 16  # steps before the tail, where the value to carry forward is usually found
 _GROWTH = 8
+_PER_MICROSECOND = {"s": 1e-6, "ms": 1e-3, "us": 1, "ns": 1e3}
 
 
 def to_tail(
@@ -86,12 +87,11 @@ def _recent_parts(
         return
     # pandas remembers whether an index is sorted. A column has to be read once.
     in_order = times is frame.index and times.is_monotonic_increasing
-    stamps = times.values
-    numbers = stamps.view(np.int64)
+    numbers = times.to_numpy(None if clock.unit == "count" else f"M8[{times.unit}]").view(np.int64)
     end = int(numbers[-1] if in_order else numbers.max())
-    step = {"month": 31 * DAY, "business day": 2 * DAY}.get(clock.unit, 1) * clock.size
+    step: float = {"month": 31 * DAY, "business day": 2 * DAY}.get(clock.unit, 1) * clock.size
     if clock.unit != "count":
-        step *= np.timedelta64(1, "us") / np.timedelta64(1, np.datetime_data(stamps.dtype)[0])
+        step *= _PER_MICROSECOND[times.unit]
     while (since := end - int(steps * step) - 1) > np.iinfo(np.int64).min:
         if in_order:
             recent = np.arange(np.searchsorted(numbers, since), len(frame))

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from carnet.data.clock import Clock
-from carnet.data.dates import STAMP, TIME_OF_DAY, parse_numbers, parse_text
+from carnet.data.dates import MONTHS, STAMP, TIME_OF_DAY, parse_numbers, parse_text
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Form
 from carnet.errors import CarnetError
@@ -22,6 +22,8 @@ _TIME_NAME = re.compile(
     r"([ _]?\(?(utc|unix|s|ms|us|ns)\)?)?",
     re.IGNORECASE,
 )
+_LIKE_A_DATE = re.compile(r"(?!\d+\.?\d*$).*(19|20)\d\d")
+_MONTHS = {name: number for number, name in enumerate(MONTHS, 1)}
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
 
 
@@ -55,12 +57,18 @@ def find_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any] 
             if kinds[label] == "m" or _mostly(TIME_OF_DAY, cells)
         ]
         hours += [named[name] for name in ("hour", "hr", "time") if name in named]
-        repeats = hours and days not in hours and frame[days].dropna().duplicated().mean() > 0.2
-        return [days, hours[0]] if repeats else [days]
+        if not hours or days in hours:
+            return [days]
+        repeats = frame[days].dropna().duplicated().mean() > 0.2
+        always = len(set(samples.get(hours[0], ()))) == 1  # daily readings at one time of day
+        return [days, hours[0]] if repeats or always else [days]
     if "year" in named and "month" in named:
         return [named[part] for part in _PARTS if part in named]
     for label in labels:
         if _TIME_NAME.fullmatch(str(label)) and _runs_on(pd.Index(frame[label]), str(label)):
+            return [label]
+    for label, cells in samples.items():  # dates that cannot be read must not pass for remarks
+        if _TIME_NAME.fullmatch(str(label)) and _mostly(_LIKE_A_DATE, cells):
             return [label]
     return [] if _TIME_NAME.fullmatch(str(index.name)) and _runs_on(index, index.name) else None
 
@@ -78,7 +86,7 @@ def _mostly(pattern: re.Pattern[str], cells: list[str]) -> bool:
 def _runs_on(cells: pd.Index, name: str) -> bool:
     """Whether numbers in a column named like a time are one, and not a measured duration."""
     numbers = _as_numbers(cells).dropna()
-    if 2 * len(numbers) <= len(cells) or len(numbers) < 2:
+    if 2 * len(numbers) <= len(cells) or numbers.nunique() < 2:
         return False
     if parse_numbers(numbers, name) is not None:
         return True
@@ -134,8 +142,10 @@ def _is_digits(cells: pd.Index) -> bool:
 
 
 def _joined(frame: pd.DataFrame, labels: Sequence[Any]) -> pd.Index:
-    if all(str(label).lower() in _PARTS for label in labels):
-        parts = {str(label).lower(): _as_numbers(pd.Index(frame[label])) for label in labels}
+    parts = {str(label).lower(): pd.Index(frame[label]) for label in labels}
+    if {"year", "month"} <= parts.keys() <= set(_PARTS):
+        parts["month"] = parts["month"].map(lambda cell: _MONTHS.get(str(cell)[:3].lower(), cell))
+        parts = {part: _as_numbers(cells) for part, cells in parts.items()}
         return pd.Index(pd.to_datetime(pd.DataFrame({"day": 1, **parts}), errors="coerce"))
     days, hours = (pd.Index(frame[label]) for label in labels[:2])
     if hours.dtype.kind == "m":
@@ -172,7 +182,7 @@ def _check_readable(cells: pd.Index, times: pd.Index, name: Any, notes: list[str
     mistyped = sum(str(cell).strip()[:1].isdigit() for cell in cells[unreadable])
     if lost > len(good) or mistyped > max(1, MAX_UNREADABLE * len(times)):
         raise CarnetError(
-            f"{name!r} has no readable timestamp in {counted(lost, 'row')}{example}. "
+            f"{name or 'index'!r} has no readable timestamp in {counted(lost, 'row')}{example}. "
             "Write the dates in one way, such as 2024-01-31 18:00."
         )
     notes.append(f"Left out {counted(lost, 'row')} with no readable timestamp{example}.")

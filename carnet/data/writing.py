@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import IO, Any
 
 import pandas as pd
@@ -23,17 +22,12 @@ def check_format(path: str | os.PathLike[str]) -> str:
     raise CarnetError(f"{path} has no known format. End its name in {', '.join(_FORMATS)}.")
 
 
-def write_frame(
-    frame: pd.DataFrame, target: str | os.PathLike[str] | IO[str], *, ending: str | None = None
-) -> None:
+def write_frame(frame: pd.DataFrame, target: str | os.PathLike[str] | IO[str]) -> None:
     """Write `frame` to a path, in the format its ending names, or as CSV to a text stream.
 
-    `ending` names the format where the path does not, as for a temporary file. The index becomes
-    the first column, unless it has no name and only numbers the rows.
+    The index becomes the first column, unless it has no name and only numbers the rows.
     """
-    if isinstance(target, str | os.PathLike):
-        target, ending = Path(target), ending or check_format(target)
-    ending = ending or ".csv"
+    ending = check_format(target) if isinstance(target, str | os.PathLike) else ".csv"
     if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
         name = frame.index.name or ("step" if frame.index.dtype.kind == "i" else "time")
         while name in frame.columns:

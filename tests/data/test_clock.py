@@ -1,0 +1,128 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from carnet.data import Clock, to_panel
+from carnet.errors import CarnetError
+
+STEPS = {
+    "250ms": "250 milliseconds",
+    "s": "1 second",
+    "7min": "7 minutes",
+    "h": "1 hour",
+    "6h": "6 hours",
+    "D": "1 day",
+    "B": "1 business day",
+    "W-TUE": "1 week",
+    "28D": "4 weeks",
+    "MS": "1 month",
+    "ME": "1 month",
+    "BME": "1 month",
+    "BMS": "1 month",
+    "QS-FEB": "1 quarter",
+    "QE": "1 quarter",
+    "YE": "1 year",
+}
+
+
+def on(index):
+    return pd.DataFrame({"a": np.arange(len(index), dtype=float)}, index)
+
+
+@pytest.mark.parametrize("zone", [None, "America/New_York"])
+@pytest.mark.parametrize("freq", STEPS)
+def test_the_future_continues_the_calendar(freq, zone):
+    index = pd.date_range("1967-04-20", periods=90, freq=freq, tz=zone)
+    panel = to_panel(on(index[:60]))
+    assert (panel.clock.step, panel.notes) == (STEPS[freq], ())
+    assert list(panel.stamps(np.arange(90))) == list(index)
+    assert Clock.from_dict(json.loads(json.dumps(panel.clock.to_dict()))) == panel.clock
+
+
+@pytest.mark.parametrize("freq", STEPS)
+def test_positions_ignore_where_the_data_starts_and_what_it_lacks(freq):
+    frame = on(pd.date_range("2001-01-01", periods=60, freq=freq))
+    whole, part = to_panel(frame), to_panel(frame.drop(frame.index[[0, 1, 2, 20]]))
+    assert (np.diff(whole.positions()) == 1).all()
+    np.testing.assert_array_equal(part.positions(), whole.positions()[3:])
+    assert np.flatnonzero(np.isnan(part.values)).tolist() == [17]
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "Australia/Adelaide", "Asia/Kolkata"])
+def test_positions_follow_the_wall_clock(zone):
+    index = pd.date_range("2023-01-01", "2024-01-01", freq="h", tz=zone)
+    np.testing.assert_array_equal(to_panel(on(index)).positions() % 24, index.hour)
+
+
+@pytest.mark.parametrize(
+    ("freq", "cycles"), [("h", [24, 168]), ("D", [7, 365]), ("B", [5]), ("W", [52]), ("QS", [4])]
+)
+def test_calendar_cycles(freq, cycles):
+    assert to_panel(on(pd.date_range("2020", periods=40, freq=freq))).clock.cycles() == cycles
+
+
+def test_steps_by_the_wall_clock_survive_a_clock_change():
+    index = pd.date_range("2023-03-20", periods=60, freq="6h").tz_localize("Europe/Berlin")
+    panel = to_panel(on(index))
+    assert list(panel.stamps()) == list(index)
+
+
+def test_a_day_whose_midnight_is_skipped():
+    frame = on(pd.date_range("2018-10-25", periods=20))
+    panel = to_panel(frame, timezone="America/Sao_Paulo")
+    np.testing.assert_array_equal(panel.values, frame)
+
+
+def test_a_shop_closed_on_sundays_has_a_week_of_six_rows():
+    days = pd.date_range("2024-01-01", periods=70)
+    panel = to_panel(on(days[days.day_of_week < 6]))
+    assert (len(panel), panel.clock.cycles()) == (60, [6])
+    assert panel.stamps([60])[0] == pd.Timestamp("2024-03-11")
+
+
+def test_wavering_stamps_are_moved_to_the_grid():
+    index = pd.date_range("2024", periods=200, freq="10min")
+    jitter = pd.to_timedelta(np.random.default_rng(0).integers(-20, 20, 200), "s")
+    panel = to_panel(on(index + jitter))
+    assert list(panel.stamps()) == list(index)
+    assert "nearest step" in panel.notes[0]
+
+
+def test_stamps_at_random_times_are_refused():
+    seconds = np.random.default_rng(0).exponential(3600, 300).cumsum().round()
+    with pytest.raises(CarnetError, match="Resample"):
+        to_panel(on(pd.to_datetime(seconds, unit="s")))
+
+
+@pytest.mark.parametrize(
+    ("start", "freq", "message"),
+    [
+        ("2024", "D", "step of 1 day"),
+        ("2024", "15min", "step of 15 minutes"),
+        ("2024-01-01 00:30", "h", "off the model's regular grid"),
+    ],
+)
+def test_new_data_must_lie_on_the_models_grid(start, freq, message):
+    clock = to_panel(on(pd.date_range("2023", periods=50, freq="h"))).clock
+    with pytest.raises(CarnetError, match=message):
+        to_panel(on(pd.date_range(start, periods=50, freq=freq)), clock=clock)
+
+
+def test_new_data_takes_the_models_zone():
+    frame = on(pd.date_range("2023-06-01", periods=50, freq="h", tz="Europe/Berlin"))
+    naive = frame.tz_localize(None)
+    zoned_model, naive_model = to_panel(frame), to_panel(naive)
+    for data, timezone, model in [
+        (frame.tz_convert("Asia/Tokyo"), None, zoned_model),
+        (frame.tz_convert("UTC").tz_localize(None), "UTC", zoned_model),
+        (frame.tz_convert("UTC"), "Europe/Berlin", naive_model),
+    ]:
+        panel = to_panel(data, timezone=timezone, clock=model.clock)
+        pd.testing.assert_index_equal(panel.stamps(), model.stamps())
+    for data, model in [(naive, zoned_model), (frame, naive_model)]:
+        with pytest.raises(CarnetError, match="Set timezone"):
+            to_panel(data, clock=model.clock)
+    with pytest.raises(CarnetError, match="not a known time zone"):
+        to_panel(naive, timezone="Berlin")

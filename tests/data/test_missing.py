@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from carnet.data import find_markers, forward_fill, mask_markers
+
+nan = np.nan
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "marker", "missing"),
+    [
+        (-10, 40, -200, True),
+        (0, 5000, -200, True),
+        (-500, 500, -200, False),
+        (-190, 300, -200, False),
+        (-500, 500, -9999, True),
+        (-1020, -1000, -999, False),
+    ],
+)
+def test_a_marker_is_missing_only_far_from_the_other_values(low, high, marker, missing):
+    values = np.r_[np.linspace(low, high, 50), [marker] * 90][:, None]
+    masked, notes = mask_markers(values, find_markers(values), ["a"])
+    assert np.isnan(masked).sum() == 90 * missing
+    assert len(notes) == missing
+    assert not np.isnan(values).any()
+
+
+def test_markers_decided_on_clean_rows_apply_to_later_ones():
+    markers = find_markers(np.array([[1.0, -900], [2, 900]]))
+    masked, _ = mask_markers(np.array([[-200.0, -200]]), markers, ["a", "b"])
+    assert_array_equal(masked, [[nan, -200]])
+
+
+def test_filling_uses_only_the_past():
+    values = np.array([[nan, 1], [2, nan], [nan, nan], [3, 4]])
+    assert_array_equal(forward_fill(values), [[nan, 1], [2, 1], [2, 1], [3, 4]])
+    assert np.isnan(values).sum() == 4
