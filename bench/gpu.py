@@ -17,29 +17,31 @@ ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build" / "site"
 LIMIT = 295  # seconds
 
-INSTALL = "python -m pip install --no-index --no-build-isolation --no-deps --editable ."
+INSTALL = "python -m pip install --quiet --no-index --no-build-isolation --no-deps --editable ."
 CHECK = "python -m carnet check --device cuda"
 SANITIZER = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool"
 SPEED = "python -m bench.speed --device cuda"
+SCALING = "python bench/scale_channels.py --device cuda"
+KINDS = ("product", "gathering", "whole_rows", "weight_gradient")
 TUNED = "--shapes ETTh1 Weather Solar ECL PEMS03 Traffic Wide8k"
 UNTUNED = "--shapes Widths Lookback336 Long720 Batch1 Batch256"
 
-# The most telling come first. Each speed part begins by compiling on all cores.
+# The most telling come first. Parts that skip compiling ahead follow one that does only that.
 PARTS = {
     "check": CHECK,
     "parity": "python -m pytest tests/test_parity.py -q -n 8",
-    "step": f"{SPEED} step forward report {TUNED}",
-    "memcheck": f"{SANITIZER} memcheck {CHECK}",
-    "racecheck": f"{SANITIZER} racecheck {CHECK}",
-    "initcheck": f"{SANITIZER} initcheck {CHECK}",
-    "score": f"{SPEED} score report",
+    "compile": f"{SPEED} step forward --ahead only",
+    "step": f"{SPEED} step report --ahead skip {TUNED}",
+    "forward": f"{SPEED} forward report --ahead skip {TUNED}",
+    **{tool: f"{SANITIZER} {tool} {CHECK}" for tool in ("memcheck", "racecheck", "initcheck")},
+    "profile": f"{SPEED} profile count report --contenders fused",
     "interfaces": f"{SPEED} latency loop fit startup report",
+    "score": f"{SPEED} score report",
     "size": f"{SPEED} huge-step huge-forward huge-parity huge-gradients report",
-    "untuned": f"{SPEED} step forward report {UNTUNED}",
-    "scaling": "python bench/scale_channels.py --device cuda",
-    "profile": f"{SPEED} profile count report --contenders fused yardstick",
-    "tiles-products": "python -m bench.speed.tiles product whole_rows",
-    "tiles-others": "python -m bench.speed.tiles gathering weight_gradient",
+    "untuned": f"{SPEED} step forward report --ahead skip {UNTUNED}",
+    "scaling-compile": f"{SCALING} --ahead only",
+    "scaling": f"{SCALING} --ahead skip",
+    **{f"tiles-{kind}": f"python -m bench.speed.tiles {kind}" for kind in KINDS},
     "kernels": "python -m pytest bench/kernels -q --benchmark-columns=median,iqr",
 }
 
@@ -85,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := set(chosen) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}; choose among {', '.join(PARTS)}")
     if not chosen:
-        print(*(f"{name:15} {command}" for name, command in PARTS.items()), sep="\n")
+        print(*(f"{name:22} {command}" for name, command in PARTS.items()), sep="\n")
         return 0
     if not install():
         return 1
@@ -93,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in chosen:
         start = time.monotonic()
         endings.append((name, run(PARTS[name]), time.monotonic() - start))
-    print(*(f"{name:15} {took:4.0f} s  {ending}" for name, ending, took in endings), sep="\n")
+    print(*(f"{name:22} {took:4.0f} s  {ending}" for name, ending, took in endings), sep="\n")
     return int(any(ending != "ok" for _, ending, _ in endings))
 
 

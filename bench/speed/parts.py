@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
@@ -169,7 +170,8 @@ def fit(shape: Shape, names: Names, device: torch.device) -> Rows:
         device=str(device),
         precision="bf16" if fused.precision == "bf16" else "fp32",
     ).fit(data.values.cpu().numpy(), val_size=held + config.horizon - 1)
-    epoch = forecaster.history_["seconds"][1:].median()  # the first compiles and captures
+    later = forecaster.state_.candidates[0].history[1:]  # the first compiles and captures
+    epoch = median(each.seconds for each in later)
     yield Result("fused", "ms an epoch", 1e3 * epoch)
     works: dict[str, Work] = {"step": fused.step(), "validation": fused.scorers()[0]}
     totals = {"back to back": interleaved(works, device)}
