@@ -59,7 +59,7 @@ def _embed(
     normed: tl.tensor,
     statistics: tl.tensor,
     values: tl.tensor,
-    index: tl.tensor,
+    samples: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     sample_stride: tl.tensor,
@@ -81,7 +81,7 @@ def _embed(
     row, column = locate(N, BM, BN)
     leads = tl.program_id(0) % ((N + BN - 1) // BN) == 0
     start, live, stride = window_rows(
-        row, values, index, rows, channels, sample_stride, step_stride, channel_stride
+        row, values, samples, rows, channels, sample_stride, step_stride, channel_stride
     )
     mean, scale = tl.zeros((BM,), tl.float32), tl.full((BM,), 1.0, tl.float32)
     if statistics is not None:

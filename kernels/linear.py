@@ -32,13 +32,13 @@ from carnet.kernels.tiles import tile_for
 
 
 class Lookup(NamedTuple):
-    """Row m gains `table[index[m]]`, or `table[m]` with no index.
+    """Row m gains `table[rows[m]]`, or `table[m]` without `rows`.
 
-    With `sparse`, an index may be -1, which adds nothing.
+    With `sparse`, a row number may be -1, which adds nothing.
     """
 
     table: Tensor
-    index: Tensor | None
+    rows: Tensor | None
     sparse: bool = False
 
 
@@ -52,12 +52,12 @@ class Activation(NamedTuple):
 def add_lookup_twin(total: Tensor, lookup: Lookup | None) -> Tensor:
     if lookup is None:
         return total
-    if lookup.index is None:
+    if lookup.rows is None:
         return total.add_(lookup.table)
     if not lookup.sparse:
-        return total.add_(lookup.table.index_select(0, lookup.index))
-    found = (lookup.index >= 0).to(total.dtype)[:, None]
-    return total.addcmul_(lookup.table.index_select(0, lookup.index.clamp(min=0)), found)
+        return total.add_(lookup.table.index_select(0, lookup.rows))
+    found = (lookup.rows >= 0).to(total.dtype)[:, None]
+    return total.addcmul_(lookup.table.index_select(0, lookup.rows.clamp(min=0)), found)
 
 
 def activate_twin(total: Tensor, gelu: bool, keep: bool, slope_at: Tensor | None) -> Activation:

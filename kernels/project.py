@@ -132,7 +132,7 @@ def _project_errors(
     squared: tl.tensor,
     absolute: tl.tensor,
     values: tl.tensor,
-    index: tl.tensor,
+    samples: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     sample_stride: tl.tensor,
@@ -147,7 +147,7 @@ def _project_errors(
     row, step = locate(H, BM, BN)
     y = _forecast_tile(x, weight, bias, statistics, row, rows, step, H, K, BK)
     truth = window_rows(
-        row, values, index, rows, channels, sample_stride, step_stride, channel_stride
+        row, values, samples, rows, channels, sample_stride, step_stride, channel_stride
     )
     target = transposed(truth, step, H)
     scored = (target == target) & (row < rows)[:, None] & (step < H)[None, :]
@@ -199,7 +199,7 @@ def _project_backward(
     statistics: tl.tensor,
     gradient: tl.tensor,
     values: tl.tensor,
-    index: tl.tensor,
+    samples: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     sample_stride: tl.tensor,
@@ -211,7 +211,7 @@ def _project_backward(
 ) -> None:
     row, step = locate(H, BM, BN)
     d_out = window_rows(
-        row, values, index, rows, channels, sample_stride, step_stride, channel_stride
+        row, values, samples, rows, channels, sample_stride, step_stride, channel_stride
     )
     tile = transposed(d_out, step, H)
     if statistics is not None:

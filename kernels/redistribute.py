@@ -111,7 +111,7 @@ def _launcher(
             "BT": tile_for("gathering", rows, x.dtype, width, cycle.lookback).BK,
         }
     elif share is not None:
-        extra = {"table": share.table, "index": share.index}
+        extra = {"table": share.table, "index": share.rows}
     launch(
         _redistribute,
         grid_for(tile, rows, width),

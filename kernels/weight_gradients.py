@@ -109,8 +109,8 @@ def _weight_gradients(
             z = (column, K, table, phase, channels, W)
             total = multiply(total, strided, left, _all_rows, z, start, stop, BK, DTYPE)
         else:
-            z = (column, K, table, phase, channels, W, picks, SLOTS)
-            total = multiply(total, strided, left, _picked_rows, z, start, stop, BK, DTYPE)
+            picked = (column, K, table, phase, channels, W, picks, SLOTS)
+            total = multiply(total, strided, left, _picked_rows, picked, start, stop, BK, DTYPE)
         within = column[None, :] - (output // outputs * inputs)[:, None]
         at = field(jobs, firsts, 11) + split * N * inputs + output * field(jobs, firsts, 12)
         inside = (output < N)[:, None] & (within >= 0) & (within < inputs)

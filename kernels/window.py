@@ -11,10 +11,10 @@ from carnet.kernels.language import jit, tl
 
 
 class Window(NamedTuple):
-    """The batch `values[index]`, or `values` itself, for `values` [n, steps, C] of any strides."""
+    """The batch `values[samples]`, or `values` itself, for `values` [n, steps, C] of any strides."""
 
     values: Tensor
-    index: Tensor | None = None
+    samples: Tensor | None = None
 
     @classmethod
     def of_series(cls, series: Tensor, starts: Tensor, steps: int) -> Window:
@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
     @property
     def batch(self) -> int:
-        return len(self.values if self.index is None else self.index)
+        return len(self.values if self.samples is None else self.samples)
 
     @property
     def rows(self) -> int:
@@ -31,7 +31,7 @@ class Window(NamedTuple):
 
     def dense(self) -> Tensor:
         """The batch itself, [B, steps, C]."""
-        return self.values if self.index is None else self.values[self.index]
+        return self.values if self.samples is None else self.values[self.samples]
 
     def by_row(self, dtype: torch.dtype) -> Tensor:
         """A copy of the batch as [B·C, steps], for the twins."""
@@ -53,7 +53,7 @@ class Window(NamedTuple):
 def window_rows(
     row: tl.tensor,
     values: tl.tensor,
-    index: tl.tensor,
+    samples: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     sample_stride: tl.tensor,
@@ -62,8 +62,8 @@ def window_rows(
 ) -> tl.tuple:
     """Describe rows (sample, channel) of a window for `transposed`."""
     sample = (row // channels).to(tl.int64)
-    if index is not None:
-        sample = tl.load(index + sample, row < rows, 0)
+    if samples is not None:
+        sample = tl.load(samples + sample, row < rows, 0)
     start = values + sample * sample_stride + (row % channels).to(tl.int64) * channel_stride
     return start, row < rows, step_stride
 

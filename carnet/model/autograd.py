@@ -104,12 +104,10 @@ def _(
     def blank(like: Tensor, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=like.dtype, device=x.device)
 
+    weights = [blank(p, *map(int, p.shape)) for p in parameters]
+    sample = blank(x, 1, config.lookback, config.channels)
     with forced(kernels=False):
-        one = _forward(
-            [blank(p, *map(int, p.shape)) for p in parameters],
-            *(blank(x, 1, config.lookback, config.channels), blank(phase, 1)),
-            *(None if state is None else blank(state, 2), spec, dtype, keep),
-        )
+        one = _forward(weights, sample, blank(phase, 1), state, spec, dtype, keep)
     growing = len(one) - _folds(config) * keep
     return [
         x.new_empty(len(t) * (x.shape[0] if i < growing else 1), *t.shape[1:], dtype=t.dtype)

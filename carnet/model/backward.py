@@ -93,7 +93,7 @@ class Backward:
         if run.recomputes:
             stages = dict(run.aggregation(layer, cycle, x, True))
         else:
-            names = [n for n in ("heads", "mix", "condition") if n in layer]
+            names: list[str] = [n for n in ("heads", "mix", "condition") if n in layer]
             names += ["cycle_projection"] * ("condition" in layer)
             stages = dict([(name, Activation(*self._take(2))) for name in names][::-1])
 

@@ -70,7 +70,7 @@ def random_model(config: CARNetConfig, seed: int = 0) -> CARNet:
         model = CARNet(config)
         for name, parameter in model.named_parameters():
             if name == "cycle" or "norm" in name:
-                parameter += 0.5 * torch.randn_like(parameter)
+                parameter.add_(torch.randn_like(parameter), alpha=0.5)
     return model
 
 
