@@ -16,7 +16,7 @@ RACES = {"step": "training step", "forward": "forward", "score": "scoring", "loo
 
 def latest(path: Path, *keys: str) -> pd.DataFrame:
     """The rows of the last run for each value of `keys`, so that no line mixes two runs."""
-    rows = pd.read_csv(path, converters={"kernel": str, "triton": str, "python": str})
+    rows = pd.read_csv(path, keep_default_na=False, na_values={"value": ["nan"]})
     return rows[rows["run"] == rows.groupby(list(keys))["run"].transform("max")]
 
 
