@@ -25,6 +25,7 @@ class Inference:
         self, config: CARNetConfig, weights: Weights, exchange: Exchange | None = None
     ) -> None:
         self.config, self.weights, self.exchange = config, weights, exchange
+        self._embeddings: dict[bool, Affine] = {}  # the folded bias differs with tables
 
     def tabulate(self, phases: Tensor) -> Tables:
         """Each layer's two cycle terms for the rows (phase, channel) of `phases`."""
@@ -70,8 +71,12 @@ class Inference:
             ]
         narrower = config.lookback < config.d_model and config.variant != "no_cccr"
         if narrower and window.rows >= 4 * config.d_model:
-            own = redistribution(self.weights.layers[0], config)[1]
-            weight, bias = fold(Affine(own.weight, shortcuts[0].bias), self.weights.embed)
+            if (tabled := tables is not None) not in self._embeddings:
+                own = redistribution(self.weights.layers[0], config)[1]._replace(
+                    bias=shortcuts[0].bias
+                )
+                self._embeddings[tabled] = fold(own, self.weights.embed)
+            weight, bias = self._embeddings[tabled]
             shortcuts[0] = shortcuts[0]._replace(bias=bias, embedding=weight)
         return Pass(config, self.weights, shortcuts, phase, exchange=self.exchange).encode(window)
 

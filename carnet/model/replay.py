@@ -1,5 +1,6 @@
 """Repeated work as a CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -29,6 +30,7 @@ class Replayed(Generic[R]):
                 stream = torch.cuda.current_stream()
                 if stream == torch.cuda.default_stream():  # which cannot be captured
                     stream = torch.cuda.Stream()
+                gc.collect()  # freeing a dead graph during the capture would break it
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     self.result = self.work()
