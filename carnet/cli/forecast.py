@@ -59,7 +59,6 @@ def fit(
         shutil.rmtree(checkpoint)
     if resume and not checkpoint.exists():
         report.say("Note", "There is no checkpoint to resume, so training starts at epoch 1.")
-    checkpoint.mkdir(exist_ok=True)
     report.say("Checkpoint", f"{checkpoint}; if the run stops, repeat it with --resume")
     modelfile.save(out, settings, steps.train(job, checkpoint))
     shutil.rmtree(checkpoint)

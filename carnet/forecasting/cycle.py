@@ -37,7 +37,7 @@ def find_cycle(values: np.ndarray, calendar: Sequence[int] = ()) -> int:
         longest = min(rows // 3, cycle * MAX_MULTIPLE if cycle > 1 else MAX_UNEXPECTED)
         bars = dict.fromkeys(range(2 * cycle, longest + 1, cycle), UNEXPECTED)
         bars |= {w: EXPECTED for w in expected if cycle < w <= rows // 2 and w % cycle == 0}
-        found = _strongest(changes - _pattern(changes, cycle), bars)
+        found = _strongest(_without(changes, cycle), cycle, bars) if bars else None
         if found is None:
             break
         cycle = found
@@ -59,42 +59,57 @@ def _changes(values: np.ndarray) -> np.ndarray:
     return np.array(voters).reshape(len(voters), len(values) - 1)
 
 
-def _pattern(changes: np.ndarray, cycle: int) -> np.ndarray:
-    """Each channel's mean at each phase of `cycle`, laid out over all rows."""
-    phase = np.arange(changes.shape[1]) % cycle
-    sums = np.array([np.bincount(phase, channel) for channel in changes])
-    return (sums / np.bincount(phase))[:, phase]
+def _without(changes: np.ndarray, cycle: int) -> np.ndarray:
+    """`changes` less each channel's mean at each phase of `cycle`."""
+    channels, rows = changes.shape
+    phase = np.arange(rows) % cycle
+    sums = np.pad(changes, ((0, 0), (0, -rows % cycle))).reshape(channels, -1, cycle).sum(1)
+    return changes - (sums / np.bincount(phase))[:, phase]
 
 
-def _strongest(changes: np.ndarray, bars: dict[int, float]) -> int | None:
-    """The length that stands out most among those that clear their bar."""
-    if not bars:
-        return None
+def _strongest(changes: np.ndarray, cycle: int, bars: dict[int, float]) -> int | None:
+    """The multiple of `cycle` that stands out most among those that clear their bar."""
     rows = changes.shape[1]
     edge = np.minimum(np.arange(1, rows + 1), np.arange(rows, 0, -1))
     tapered = changes * np.sin(np.pi / 2 * np.minimum(edge / (0.1 * rows), 1)) ** 2
     lines = _whitened_spectrum(tapered)
     noise = max(lines.clip(max=6).std(), 0.3)
     autocorrelation = np.fft.irfft(lines - 1)[:rows]
+
+    def power(length: int) -> float:
+        """A comb over the lags, which equals the power above background at the harmonics."""
+        return length * (autocorrelation[::length].sum() - autocorrelation[0] / 2)
+
     scores = {}
     for length, bar in bars.items():
-        # The comb over lags equals the power above background at the harmonics of `length`.
-        excess = length * (autocorrelation[::length].sum() - autocorrelation[0] / 2)
+        excess = power(length) - power(cycle)
         # A few harmonics have a heavier tail than many, and each one costs weights to learn.
         if excess > bar * noise * (np.sqrt(length / 2) + 2.5) + 0.1 * length:
             scores[length] = excess / length**0.75  # short first: a later round may multiply it
     if not scores:
         return None
     best = max(scores, key=scores.__getitem__)
-    # Lengths that drift apart by half a turn over all rows score alike. Among them the calendar
-    # decides, or else the exact frequency of the strongest harmonic.
+    # Lengths that drift apart by less than half a turn over all rows score alike.
     alike = [length for length in bars if abs(rows / length - rows / best) < 0.5]
-    for length in alike:
-        if bars[length] == EXPECTED:
-            return length
-    harmonic = 1 + lines[2 * rows * np.arange(1, best // 2 + 1) // best].argmax()
-    turns = 2j * np.pi * harmonic * np.arange(rows)
-    return max(alike, key=lambda length: float(np.linalg.norm(tapered @ np.exp(turns / length))))
+    expected = [length for length in alike if bars[length] == EXPECTED]
+    harmonic = 1 + int(lines[2 * rows * np.arange(1, best // 2 + 1) // best].argmax())
+    return expected[0] if expected else _exact(changes, tapered, alike, harmonic)
+
+
+def _exact(changes: np.ndarray, tapered: np.ndarray, lengths: list[int], harmonic: int) -> int:
+    """Choose among close `lengths` by their fit, or if that is not clear by one `harmonic`.
+
+    The fit settles a sharp pattern. For a smooth one it is mostly noise.
+    """
+    turns = 2 * np.pi * harmonic * np.arange(changes.shape[1])
+    power, misfit = {}, {}
+    for length in lengths:
+        waves = np.stack([np.cos(turns / length), np.sin(turns / length)], 1)
+        power[length] = np.square(tapered @ waves).sum()
+        misfit[length] = np.square(_without(changes, length)).sum() / (len(turns) - length)
+    tuned, fitting = max(power, key=power.__getitem__), min(misfit, key=misfit.__getitem__)
+    chance = 5 * np.sqrt(2 * tuned) / len(turns)
+    return fitting if misfit[fitting] < (1 - chance) * misfit[tuned] else tuned
 
 
 def _whitened_spectrum(changes: np.ndarray) -> np.ndarray:
@@ -107,5 +122,5 @@ def _whitened_spectrum(changes: np.ndarray) -> np.ndarray:
     for k in range(min(_NEIGHBOURS, len(power))):
         background[k] = max(background[k], np.quantile(power[: k + 1], 0.25))
     # The floors keep rounding, and the leakage around a noiseless line, from shaping the result.
-    lines = power / np.maximum(background, 3e-3 * around.max(1) + 1e-7)
+    lines = power / np.maximum(background, 3e-3 * around.max(1) + 1e-4)
     return lines / max(lines.clip(max=6).mean(), 1)

@@ -7,8 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import pandas as pd
-
 from carnet.data import to_panel
 from carnet.errors import CarnetError
 from carnet.forecasting import backtesting, fitting, modelfile
@@ -124,13 +122,13 @@ class Forecaster(Settings):
         return self.state_.validation
 
     @property
-    def history_(self) -> pd.DataFrame:
-        """A row for each epoch of each candidate, with its losses and whether it was kept."""
-        return pd.DataFrame(
+    def history_(self) -> list[dict[str, Any]]:
+        """A record for each epoch of each candidate, with its losses and whether it was kept."""
+        return [
             {"candidate": candidate.name, "kept": candidate.kept, **asdict(epoch)}
             for candidate in self.state_.candidates
             for epoch in candidate.history
-        )
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_engine": None}  # it may hold CUDA graphs, and is rebuilt on use

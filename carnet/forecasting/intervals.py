@@ -33,8 +33,8 @@ class Sampling:
         while math.gcd(stride, cycle) > 1:  # or some times of day would never be sampled
             stride += 1
         # Recent enough to follow drift, and long enough to hold many unrelated windows.
-        span = max(2000, 10 * horizon, 4 * cycle)
-        return cls(stride, min(max(span // stride, 250), most))
+        span = max(1000, 10 * horizon, 4 * cycle)
+        return cls(stride, min(max(span // stride, 200), most))
 
     def origins(self, first: int, last: int) -> np.ndarray:
         """Every `stride`-th row from `last` back to no earlier than `first`, in rising order."""

@@ -52,7 +52,7 @@ def choose_config(
     settings: Settings, channels: int, lookback: int, cycle: int, windows: int
 ) -> CARNetConfig:
     examples = windows * channels
-    width = 64 if examples < 10_000 or channels > 2000 else 128 if examples < 4_000_000 else 256
+    width = 64 if examples < 250_000 or channels > 2000 else 128 if examples < 4_000_000 else 256
     heads = settings.heads or math.gcd(8, settings.d_model or 0, settings.d_core or 0)
     d_model = settings.d_model or heads * math.ceil(width / heads)
     return CARNetConfig(

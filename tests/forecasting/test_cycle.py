@@ -29,6 +29,15 @@ def test_a_day_becomes_a_week_only_when_weekdays_differ(calendar, spread):
     assert find_cycle(daily + 0.5 * weekend, calendar) == 168
 
 
+@pytest.mark.parametrize("calendar", [HOURS, ()])
+@pytest.mark.parametrize("rows", [900, 1430])
+def test_noiseless_patterns_give_their_exact_cycle(calendar, rows):
+    weekend = np.arange(rows)[:, None] // 24 % 7 > 4
+    assert find_cycle(wave(rows, 24) + 0.5 * wave(rows, 168), calendar) == 168
+    assert find_cycle(wave(rows, 24) * (1 - 0.5 * weekend), calendar) == 168
+    assert find_cycle(wave(rows, 24) + wave(rows, 1000), calendar) == 24
+
+
 @pytest.mark.parametrize("period", [5, 17, 37, 100, 250])
 def test_a_period_that_no_calendar_suggests_is_found(period):
     assert find_cycle(wave(3000, period) + 0.3 * noise(3000), HOURS) == period

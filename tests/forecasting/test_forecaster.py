@@ -22,7 +22,7 @@ def test_the_forecast_is_the_real_future_in_the_original_units(series, fitted):
     np.testing.assert_allclose(result, future, atol=0.25)
     assert fitted.cycle_ == 24
     assert fitted.validation_.mse < fitted.validation_.naive_mse
-    assert {"candidate", "kept", "epoch", "train_loss", "val_mse"} <= set(fitted.history_)
+    assert {"candidate", "kept", "epoch", "train_loss", "val_mse"} <= set(fitted.history_[0])
 
 
 def test_each_form_of_data_gets_the_same_numbers_in_its_own_form(series, fitted):
@@ -82,7 +82,8 @@ def test_targets_are_the_only_channels_forecast_and_scored(series, tiny):
     data["c"] = np.random.default_rng(1).normal(size=len(data))
     model = tiny(targets=["b", "a"]).fit(data)
     assert list(model.predict()) == ["b", "a"]
-    assert max(model.validation_.mse, model.history_.val_mse.min()) < 0.15  # noise alone has 1
+    assert model.validation_.mse < 0.15  # the noise alone has 1
+    assert model.history_[-1]["val_mse"] < 0.15
     with pytest.raises(CarnetError, match="no channel 'z'"):
         tiny(targets="z").fit(data)
 

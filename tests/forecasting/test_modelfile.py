@@ -33,7 +33,7 @@ def test_a_loaded_model_is_the_saved_one(fitted, path, series):
     for data in (None, series(700)):
         assert loaded.predict(data, [80, 95]).equals(fitted.predict(data, [80, 95]))
     assert loaded.as_dict() == fitted.as_dict()
-    assert loaded.history_.equals(fitted.history_)
+    assert loaded.history_ == fitted.history_
     assert loaded.validation_ == fitted.validation_
 
 

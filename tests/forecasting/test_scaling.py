@@ -81,4 +81,5 @@ def test_missing_cells_count_in_neither_loss_nor_score(series, tiny):
     model = tiny(1, cycle=24, epochs=5).fit(data)
     windows = model.state_.calibration.counts
     assert (windows == data.iloc[-90:].count().to_numpy()).all()
-    assert model.history_.val_mse.min() == pytest.approx(model.validation_.mse, rel=1e-4)
+    best = min(epoch["val_mse"] for epoch in model.history_)
+    assert best == pytest.approx(model.validation_.mse, rel=1e-4)
