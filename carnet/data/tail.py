@@ -12,7 +12,7 @@ from carnet.data.dates import parse_iso
 from carnet.data.frames import as_pandas, frame_to_panel, is_long, to_panel
 from carnet.data.missing import forward_fill, mask_markers
 from carnet.data.panel import Panel
-from carnet.data.times import find_time
+from carnet.data.times import column_cells, find_time
 from carnet.errors import CarnetError
 
 _SPARE = 16  # steps before the tail, where the value to carry forward is usually found
@@ -108,7 +108,7 @@ def _times(frame: pd.DataFrame, labels: list[Any], clock: Clock) -> pd.Index | N
     """The frame's times, if they can be had without real parsing."""
     if len(labels) > 1:
         return None
-    times = pd.Index(frame[labels[0]], copy=False) if labels else frame.index
+    times = column_cells(frame, labels[0]) if labels else frame.index
     if clock.unit == "count":
         return times if times.dtype == np.int64 else None
     return times if isinstance(times, pd.DatetimeIndex) else parse_iso(times)

@@ -65,12 +65,17 @@ def find_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any] 
     if "year" in named and "month" in named:
         return [named[part] for part in _PARTS if part in named]
     for label in labels:
-        if _TIME_NAME.fullmatch(str(label)) and _runs_on(pd.Index(frame[label]), str(label)):
+        if _TIME_NAME.fullmatch(str(label)) and _runs_on(column_cells(frame, label), str(label)):
             return [label]
     for label, cells in samples.items():  # dates that cannot be read must not pass for remarks
         if _TIME_NAME.fullmatch(str(label)) and _mostly(_LIKE_A_DATE, cells):
             return [label]
     return [] if _TIME_NAME.fullmatch(str(index.name)) and _runs_on(index, index.name) else None
+
+
+def column_cells(frame: pd.DataFrame, label: Any) -> pd.Index:
+    column = frame[label]
+    return pd.Index(column.infer_objects() if column.dtype == object else column, copy=False)
 
 
 def _sample(cells: pd.Index | pd.Series) -> list[str]:
@@ -111,7 +116,7 @@ def read_time(
 
     Rows with none have NaT. Times with no calendar are whole numbers, with NaN in that case.
     """
-    cells = pd.Index(frame[labels[0]]) if labels else frame.index
+    cells = column_cells(frame, labels[0]) if labels else frame.index
     name, style = cells.name, form.time_style
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = pd.Index(np.asarray(cells))
@@ -142,12 +147,12 @@ def _is_digits(cells: pd.Index) -> bool:
 
 
 def _joined(frame: pd.DataFrame, labels: Sequence[Any]) -> pd.Index:
-    parts = {str(label).lower(): pd.Index(frame[label]) for label in labels}
+    parts = {str(label).lower(): column_cells(frame, label) for label in labels}
     if {"year", "month"} <= parts.keys() <= set(_PARTS):
         parts["month"] = parts["month"].map(lambda cell: _MONTHS.get(str(cell)[:3].lower(), cell))
         parts = {part: _as_numbers(cells) for part, cells in parts.items()}
         return pd.Index(pd.to_datetime(pd.DataFrame({"day": 1, **parts}), errors="coerce"))
-    days, hours = (pd.Index(frame[label]) for label in labels[:2])
+    days, hours = (column_cells(frame, label) for label in labels[:2])
     if hours.dtype.kind == "m":
         hours = pd.Index((pd.Timestamp(0) + hours).time)
     elif hours.dtype.kind in "iuf" or _is_digits(hours):
