@@ -81,6 +81,10 @@ def _draw_forecast(axes: Axes, forecast: Forecast, index: int) -> None:
             label=f"{level:g}% interval",
         )
     axes.set_title(history.channels[channel])
+    if np.isnan(forecast.values[:, index]).all():
+        axes.text(
+            0.5, 0.5, "no recent values, so no forecast", transform=axes.transAxes, ha="center"
+        )
 
 
 def _learned_cycle(model: Model, forecast: Forecast, index: int) -> np.ndarray:

@@ -26,7 +26,9 @@ class Scaler:
         mean, deviation = _moments(values[:training_rows])
         idle = deviation == 0
         mean[idle], deviation[idle] = _moments(values[:, idle])
-        rests = (np.fmin.reduce(values) == 0) & ((values == 0).sum(0) > 1)
+        # A series that merely falls towards zero spends too little time there to count.
+        lingers = (values < 0.1 * deviation).sum(0) > 0.05 * (~np.isnan(values)).sum(0)
+        rests = (np.fmin.reduce(values) >= 0) & (lingers | ((values == 0).sum(0) > 1))
         return cls(mean, deviation, np.where(rests, 0, -np.inf))
 
     def standardise(self, values: np.ndarray) -> np.ndarray:

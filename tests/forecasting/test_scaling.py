@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from carnet.forecasting.scaling import Scaler
+
 
 @pytest.fixture(scope="module")
 def awkward(series):
@@ -49,6 +51,11 @@ def test_only_a_channel_that_rests_on_zero_has_a_floor(model):
     result = model.predict(level=80)
     assert result["solar"].min() == result["solar-lo-80"].min() == 0
     assert result["plain"].min() < -0.5
+
+
+def test_lingering_near_zero_is_a_floor_and_falling_towards_it_is_not(awkward):
+    values = np.c_[awkward["solar"] + 1e-3, np.linspace(100, 0, len(awkward))]
+    assert Scaler.fit(values, 500).floor.tolist() == [0, -np.inf]
 
 
 def test_a_channel_with_no_value_in_its_look_back_is_named_and_left_empty(model, awkward):
