@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.window import Window
+from carnet.model.forward import Exchange
 from carnet.model.inference import Inference
 from carnet.model.module import CARNet, check_batch
 from carnet.model.precision import autocast, compute_dtype
@@ -23,23 +24,26 @@ class Predictor:
 
     It casts and folds them once, keeps the cycle's terms for every phase of a small model, and on
     a GPU replays small batches as a graph. It has no gradients, and serves one thread at a time.
+    With `exchange`, `model` and `x` have this device's channels, and no graph is used.
     """
 
-    def __init__(self, model: CARNet, precision: str = "fp32") -> None:
+    def __init__(
+        self, model: CARNet, precision: str = "fp32", exchange: Exchange | None = None
+    ) -> None:
         self.model, self.precision = deepcopy(model).float().eval(), precision
         self.device = model.cycle.device
         self._dtype = compute_dtype(precision, self.device)
         config = model.config
         with torch.no_grad(), autocast(torch.float32, self.device):
             weights = cast(self.model.state_dict(), config, self._dtype)
-            self._inference, self._tables = Inference(config, weights), None
+            self._inference, self._tables = Inference(config, weights, exchange), None
             if config.cycle * config.channels * config.d_model * config.layers <= _TABLE_CELLS:
                 phases = torch.arange(config.cycle, device=self.device)
                 self._tables = self._inference.tabulate(phases)
         self._graphs: dict[int, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[CARNet, str]]:
-        return Predictor, (self.model, self.precision)
+    def __reduce__(self) -> tuple[type, tuple[CARNet, str, Exchange | None]]:
+        return Predictor, (self.model, self.precision, self._inference.exchange)
 
     @torch.no_grad()
     def __call__(self, x: Tensor, phase: Tensor) -> Tensor:
@@ -47,7 +51,7 @@ class Predictor:
         batch = len(x)
         if batch not in self._graphs:
             small = x.is_cuda and 0 < batch * x.shape[2] <= _GRAPH_ROWS
-            if not small or len(self._graphs) == _GRAPHS:
+            if not small or self._inference.exchange or len(self._graphs) == _GRAPHS:
                 return self._forecast(x.float(), phase.to(self.device, torch.int64).contiguous())
             with torch.inference_mode(False):
                 own = (

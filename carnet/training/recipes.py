@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from carnet.errors import CarnetError
@@ -54,7 +55,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Fitted:
-    members: list[CARNet]  # to be averaged
+    members: list[CARNet]  # to be averaged; each rank's own channels, where they are split
     candidates: list[Candidate]
     validation: Score  # of the average, on the windows that early stopping used
 
@@ -68,7 +69,9 @@ def drift(training: Windows, validation: Windows) -> float:
     rows = training.values[: int(validation.origins.max()) + validation.horizon]
     means = [part.mean(0) for part in rows.tensor_split(min(8, len(rows)))]
     between = sum((mean - rows.mean(0)) ** 2 for mean in means) / len(means)
-    return float((between / rows.var(0).clamp(min=1e-12)).mean())
+    own = float((between / rows.var(0).clamp(min=1e-12)).mean())
+    shares, channels = zip(*training.parallel.collect((own, rows.shape[1])), strict=True)
+    return fmean(shares, channels)
 
 
 class _Trials:
@@ -94,7 +97,8 @@ class _Trials:
         if variation != PAPER:
             rate, seed = 3 * plan.learning_rate, (plan.seed + 1000 * offset) % 2**32
             plan = replace(plan, loss=variation.loss, average=True, learning_rate=rate, seed=seed)
-        model = self.models[trial] = seeded(partial(CARNet, config, self.backend), plan.seed)
+        own = self.training.parallel.narrow(config)
+        model = self.models[trial] = seeded(partial(CARNet, own, self.backend), plan.seed)
         path = self.folder / f"{self.name(trial)}.safetensors" if self.folder else None
         run = Run(model, self.training, self.validation, plan, None, path, self.name(trial))
         self.histories[trial] = run.history
@@ -142,6 +146,7 @@ def fit(
     `auto` may take a look-back from `lookbacks`, which the validation origins must allow, and with
     `vary_norm` may switch instance norm. Unless `full_effort`, it does less on a CPU (effort.py).
     `checkpoint` is a folder that keeps each candidate's last epoch, and is resumed from.
+    `config` has the whole job's channels, however the windows are split among ranks.
     """
     if recipe not in RECIPES:
         raise CarnetError(f"recipe must be one of {', '.join(RECIPES)}, not {recipe!r}.")

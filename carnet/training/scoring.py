@@ -41,8 +41,11 @@ class _Reader:
         self.inference, self.cycle, self.row_width = None, 1, 8192
         if isinstance(model, CARNet) and is_fused(model):
             config = model.config
-            self.inference = Inference(config, cast(model.state_dict(), config, self.dtype))
+            weights = cast(model.state_dict(), config, self.dtype)
+            self.inference = Inference(config, weights, windows.parallel.exchange)
             self.cycle, self.row_width = config.cycle, 8 * max(config.d_model, config.d_ff)
+        elif windows.parallel.by_channel:
+            raise CarnetError("Only a fused CARNet in fp32 can be split by channel.")
         self.row_width += 4 * (self.lookback + windows.horizon)
 
     def _encode(self, origins: Tensor, phase: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -76,17 +79,21 @@ class _Reader:
 
 
 def _batches(readers: list[_Reader], windows: Windows) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Positions, origins and phases on the host, sorted by phase so that a batch shares a few."""
-    rows, device = _CPU_ROWS, windows.values.device
+    """Positions, origins and phases on the host, sorted by phase so that a batch shares a few.
+
+    Ranks that split the channels all get the same batches. Otherwise each window goes to one rank.
+    """
+    rows, device, parallel = _CPU_ROWS, windows.values.device, windows.parallel
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
         fitting = free // (2 * 4 * max(reader.row_width for reader in readers))
-        rows = min(_GPU_ROWS, 1 << max(fitting, 1).bit_length() - 1)
+        rows = min(parallel.collect(min(_GPU_ROWS, 1 << max(fitting, 1).bit_length() - 1)))
     origins = windows.origins.cpu()
     phase = windows.phase[origins.to(windows.phase.device)].cpu()
-    order = (phase % readers[0].cycle).argsort(stable=True)
-    for positions in order.split(max(1, rows // windows.values.shape[1])):
+    order = (phase % readers[0].cycle).argsort(stable=True)[parallel.samples(len(origins))]
+    size = max(1, rows // parallel.widest(windows.values.shape[1]))
+    for positions in order.split(size) if len(order) else ():
         yield positions, origins[positions], phase[positions]
 
 
@@ -104,7 +111,10 @@ def forecasts(
     lookback: int | None = None,
     precision: str = "fp32",
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The mean forecast of `models` in batches: positions in `windows.origins`, and [b, H, C]."""
+    """The mean forecast of `models` in batches: positions in `windows.origins`, and [b, H, C].
+
+    Among ranks, each gets its own windows or channels.
+    """
     readers = [_Reader(model, windows, lookback, precision) for model in models]
     for positions, origins, phase in _batches(readers, windows):
         yield positions.to(windows.origins.device), _mean_forecast(readers, origins, phase)
@@ -128,7 +138,8 @@ def score(
         error = masked_error(_mean_forecast(readers, origins, phase), truth)
         sums = error.square().sum(), error.abs().sum(), truth.isnan().logical_not_().sum().float()
         parts.append(torch.stack(sums)[None])
-    squared, absolute, cells = torch.cat(parts).cpu().double().sum(0).tolist()
+    own = (torch.cat(parts).cpu() if parts else torch.zeros(1, 3)).double().sum(0)
+    squared, absolute, cells = windows.parallel.total(own).tolist()
     if not cells:
         raise CarnetError("The rows to score hold no observed value. Give more or other rows.")
     return Score(squared / cells, absolute / cells)

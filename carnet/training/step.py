@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from carnet.errors import CarnetError
 from carnet.kernels.adam import Moments, adam
 from carnet.kernels.noise import Noise
 from carnet.kernels.project import Slope, project, project_errors
@@ -12,6 +13,7 @@ from carnet.model.module import CARNet
 from carnet.model.precision import autocast, compute_dtype
 from carnet.model.replay import Replayed
 from carnet.model.weights import arrange, is_matrix
+from carnet.training import ranks
 from carnet.training.flat import Flat
 from carnet.training.losses import LOSSES, masked_error
 from carnet.training.plan import Plan
@@ -32,31 +34,41 @@ class Step:
 
     All that changes between steps is in device memory: the epoch's batches, a cursor into them,
     the step number that keys the draws, and the learning rate.
+
+    Among ranks, each takes its own samples or channels of the same batch, and no graph is used.
     """
 
     def __init__(self, model: nn.Module, windows: Windows, plan: Plan, lookback: int) -> None:
         self.model, self.windows, self.lookback = model, windows, lookback
         self.count, self.size = plan.batches(len(windows))
+        self.parallel = parallel = windows.parallel
+        self._samples = parallel.samples(self.size)
+        self._own = own = self._samples.stop - self._samples.start
         self.device = device = windows.values.device
         self.dtype, self.loss = compute_dtype(plan.precision, device), LOSSES[plan.loss]
         # Every scored cell weighs the same, whichever batch it falls in.
         first, last = map(int, windows.origins.aminmax())
         scored = windows.truth[first : last + windows.horizon].isnan().logical_not_()
-        per_row = max(int(scored.count_nonzero()), 1) / len(scored)
+        per_row = max(int(parallel.over_channels(scored.count_nonzero())), 1) / len(scored)
         self.scale = 1 / (self.size * windows.horizon * per_row)
 
+        self.fused = is_fused(model) and all(p.requires_grad for p in model.parameters())
+        if parallel.count > 1 and not self.fused:
+            raise CarnetError("Only a fused CARNet with no frozen weights trains on several ranks.")
         self.flat = flat = Flat(model)
+        # The cycle table comes first, and is all that ranks with different channels do not share.
+        shared = flat.starts["embed.weight"] if parallel.by_channel else 0
+        self._shared_gradient = flat.gradient[shared:]
+        if parallel.count > 1:
+            ranks.copy_first(flat.weights[shared:])
         self.counters = torch.tensor([plan.seed, 1, 0], device=device)  # seed, step, cursor
         self._advance = torch.tensor([0, 1, 1], device=device)
-        self._batches = torch.zeros(
-            self.count, 2, self.size + self.size % 2, dtype=torch.long, device=device
-        )
+        self._batches = torch.zeros(self.count, 2, own + own % 2, dtype=torch.long, device=device)
         zeros = torch.zeros_like(flat.weights), torch.zeros_like(flat.weights)
         self.moments = Moments(*zeros, self.counters[1], flat.weights.new_zeros(()))
         self.average = flat.weights.clone() if plan.average else None
         self._totals: Tensor | None = None
         self._copy: Tensor | None = None
-        self.fused = is_fused(model) and all(p.requires_grad for p in model.parameters())
         if isinstance(model, CARNet) and self.fused:
             named = flat.views(flat.weights)
             if self.dtype != torch.float32:
@@ -65,14 +77,15 @@ class Step:
             self._config = model.config
             self._weights = arrange(named, model.config)
             self._gradients = arrange(flat.views(flat.gradient), model.config)
-        self._replay = Replayed(self._step, device)
+        self._replay = self._step if parallel.count > 1 else Replayed(self._step, device)
 
     def begin(self, order: Tensor, rate: float) -> None:
         """Take the next batches from the windows numbered `order`, at the learning rate `rate`."""
         chosen = order[: self.count * self.size].to(self.windows.origins.device)
         origins = self.windows.origins[chosen].to(self.device).view(self.count, self.size)
-        self._batches[:, 0, : self.size] = origins - self.lookback
-        self._batches[:, 1, : self.size] = self.windows.phase.to(self.device)[origins]
+        origins = origins[:, self._samples]
+        self._batches[:, 0, : self._own] = origins - self.lookback
+        self._batches[:, 1, : self._own] = self.windows.phase.to(self.device)[origins]
         self.counters[2] = 0
         self.moments.rate.fill_(rate)
         if self._copy is not None:
@@ -90,14 +103,18 @@ class Step:
         total = self._totals.cpu().double()
         if total.ndim:
             total = total.sum(0) @ total.new_tensor([self.loss.squared, self.loss.absolute, 0])
-        return float(total) * self.scale / self.count
+        return float(self.parallel.total(total)) * self.scale / self.count
 
     @torch.no_grad()
     def _step(self) -> None:
-        starts, phase = self._batches.index_select(0, self.counters[2:])[0, :, : self.size]
-        with autocast(torch.float32, self.device):
-            totals = (self._fused if self.fused else self._autograd)(starts, phase)
+        starts, phase = self._batches.index_select(0, self.counters[2:])[0, :, : self._own]
         flat = self.flat
+        if self._own:
+            with autocast(torch.float32, self.device):
+                totals = (self._fused if self.fused else self._autograd)(starts, phase)
+        else:  # there are more ranks than samples
+            totals = flat.gradient.zero_().new_zeros(())
+        self.parallel.total(self._shared_gradient)
         adam(flat.weights, flat.gradient, self.moments, self._copy, self.average, 1 / self.count)
         self._totals = totals.clone() if self._totals is None else self._totals.add_(totals)
         self.counters += self._advance
@@ -105,8 +122,9 @@ class Step:
     def _fused(self, starts: Tensor, phase: Tensor) -> Tensor:
         config, weights, loss = self._config, self._weights, self.loss
         truth = self.windows.targets(starts, self.lookback)
-        noise = Noise(self.counters[:2])
-        run = Pass(config, weights, fold_cycles(config, weights), phase, noise, keep=True)
+        noise = Noise(self.counters[:2], 0, self._samples.start, self.parallel.columns.start)
+        shortcuts, exchange = fold_cycles(config, weights), self.parallel.exchange
+        run = Pass(config, weights, shortcuts, phase, noise, keep=True, exchange=exchange)
         x, statistics = run.encode(self.windows.inputs(starts, self.lookback))
         if loss.spectral:
             forecast = project(x, weights.project, statistics, config.channels).requires_grad_()

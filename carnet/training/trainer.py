@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -65,22 +65,32 @@ class Run:
         self.step = Step(model.to(device), training, plan, self.lookback)
         self.best = self.step.flat.weights.clone()
         self.history: list[Epoch] = []
-        self.checkpoint = None
+        self.checkpoint, parallel = None, training.parallel
         if checkpoint:
-            data = [training.values, training.truth, training.phase, training.origins]
-            settings = plan, getattr(model, "config", None)
-            self.checkpoint = Checkpoint(
-                checkpoint, settings, [*data, validation.origins, self.best]
-            )
+            config = getattr(model, "config", None)
+            if config and parallel.by_channel:
+                config = replace(config, channels=parallel.channels)
+            job = {key: getattr(training, key) for key in ("values", "truth", "phase", "origins")}
+            job |= {"validation": validation.origins, **self._by_parameter(best=self.best)}
+            self.checkpoint = Checkpoint(checkpoint, (plan, config), job, parallel)
             self.history = [Epoch(*row) for row in self.checkpoint.restore(self._state())]
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        own_stream = device.type == "cuda" and parallel.count == 1
+        self.stream = torch.cuda.Stream(device) if own_stream else None
+
+    def _by_parameter(self, **buffers: Tensor | None) -> dict[str, Tensor]:
+        return {
+            f"{kind}/{name}": view
+            for kind, buffer in buffers.items()
+            if buffer is not None
+            for name, view in self.step.flat.views(buffer).items()
+        }
 
     def _state(self) -> dict[str, Tensor]:
         step = self.step
-        state = {"weights": step.flat.weights, "best": self.best, "counters": step.counters}
-        state |= {"first": step.moments.first, "second": step.moments.second}
+        state = self._by_parameter(weights=step.flat.weights, best=self.best, average=step.average)
+        state |= self._by_parameter(first=step.moments.first, second=step.moments.second)
         state |= {f"buffer.{name}": buffer for name, buffer in step.model.named_buffers()}
-        return state if step.average is None else state | {"average": step.average}
+        return state | {"counters": step.counters}
 
     @property
     def done(self) -> bool:
@@ -168,10 +178,11 @@ def finish(runs: Sequence[Run]) -> None:
     Each ends with the weights that it would have had alone.
     """
     console = Console(stderr=True)
+    shown = console.is_terminal and all(run.step.parallel.leads for run in runs)
     together = all(run.stream and run.step.fused for run in runs)
     try:
         for group in [runs] if together else [[run] for run in runs]:
-            bars = Progress(console=console, transient=True, disable=not console.is_terminal)
+            bars = Progress(console=console, transient=True, disable=not shown)
             with bars, _borrowed(_generator(group[0].step.device)):
                 _side_by_side(group, bars)
     finally:

@@ -1,10 +1,11 @@
 """A series on the device, and the windows of it that a job uses."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from carnet.kernels.window import Window
+from carnet.training.parallel import Parallel
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Windows:
     phase: Tensor  # [N] int64, each row's position in the cycle; models reduce it mod their W
     origins: Tensor  # [n] int64, each with a whole horizon after it
     horizon: int
+    parallel: Parallel = field(default_factory=Parallel)  # if by channel, C counts this rank's
 
     def at(self, origins: Tensor) -> "Windows":
         """Other windows of the same series."""
