@@ -60,7 +60,7 @@ def prepare(
     panel = masked(panel, markers)
     calendar = panel.clock.cycles() if panel.clock else []
     cycle = settings.cycle or find_cycle(panel.values[:training_rows], calendar)
-    lookbacks = sizing.choose_lookbacks(settings, training_rows)
+    lookbacks = sizing.choose_lookbacks(settings, training_rows, cycle)
     windows = training_rows - lookbacks[0] - settings.horizon + 1
     config = sizing.choose_config(settings, channels, lookbacks[0], cycle, windows)
     plan = sizing.choose_plan(settings, config, windows)

@@ -12,7 +12,7 @@ from carnet.model.config import CARNetConfig
 from carnet.training.plan import Plan
 
 LOOKBACK, LONG_LOOKBACK = 96, 336
-_ROWS_PER_STEP = 2048  # batch x channels: enough to average over, and few enough for many steps
+_ROWS_PER_STEP = 512, 2048  # the useful range of batch x channels
 
 
 def validation_rows(settings: Settings, rows: int, val_size: float | None) -> int:
@@ -39,13 +39,17 @@ def validation_rows(settings: Settings, rows: int, val_size: float | None) -> in
     return held
 
 
-def choose_lookbacks(settings: Settings, training_rows: int) -> list[int]:
+def choose_lookbacks(settings: Settings, training_rows: int, cycle: int) -> list[int]:
     """The look-back to use, and after it any longer one that the recipe may try."""
     if settings.lookback:
         return [settings.lookback]
     room = training_rows - settings.horizon
-    lookback = max(min(LOOKBACK, room // 4), _shortest_lookback(settings.horizon))
-    return [lookback, LONG_LOOKBACK] if room >= 10 * LONG_LOOKBACK else [lookback]
+    # Instance norm takes the level from the look-back, and part of a day gives a biased one.
+    two_days = 2 * (cycle // 7 if cycle % 7 == 0 else cycle)
+    wanted = two_days if LOOKBACK < two_days <= LONG_LOOKBACK else LOOKBACK
+    lookback = max(min(wanted, room // 4), _shortest_lookback(settings.horizon))
+    worth_trying = 2 * lookback <= LONG_LOOKBACK <= room // 10
+    return [lookback, LONG_LOOKBACK] if worth_trying else [lookback]
 
 
 def choose_config(
@@ -72,13 +76,18 @@ def choose_config(
 
 
 def choose_plan(settings: Settings, config: CARNetConfig, windows: int) -> Plan:
-    # Short data gets small batches, because the schedule counts epochs and it needs the steps.
-    batch_size = max(min(32, _ROWS_PER_STEP // config.channels, windows // 32), 1)
+    # The schedule counts epochs, so short data needs small batches to get enough steps: 200 an
+    # epoch where a step still has rows to average over, and otherwise 32.
+    few, many = (rows // config.channels for rows in _ROWS_PER_STEP)
+    batch_size = max(min(32, many, max(windows // 200, few), windows // 32), 1)
+    # 0.001 suits widths from 64 to 128. Narrower models need more, and wider ones bear less.
+    width = max(config.d_model, 16)
+    rate = 1e-3 * min(max(width, 64), 128) / width
     return Plan(
         epochs=settings.epochs,
         patience=settings.patience,
         batch_size=min(settings.batch_size or batch_size, windows),
-        learning_rate=float(settings.learning_rate or 1e-3 * min(128 / config.d_model, 1)),
+        learning_rate=float(settings.learning_rate or rate),
         seed=settings.seed,
         precision=settings.precision,
     )

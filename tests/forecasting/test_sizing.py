@@ -40,6 +40,14 @@ def test_twenty_thousand_channels_get_a_small_model_batch_and_sample():
     assert len(job.calibration_origins()) <= 50
 
 
+@pytest.mark.parametrize(
+    ("rows", "cycle", "lookbacks"),
+    [(2000, 168, [96]), (2000, 756, [216]), (9000, 24, [96, 336]), (9000, 144, [288])],
+)
+def test_the_look_back_holds_two_days(rows, cycle, lookbacks):
+    assert prepare(Forecaster(24, cycle=cycle), to_panel(noise(rows))).lookbacks == lookbacks
+
+
 def test_the_cycle_and_scaler_see_only_the_training_rows(series):
     data = series().to_numpy(copy=True)
     data[:200] = noise(200, 3)
