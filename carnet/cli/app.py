@@ -5,6 +5,7 @@ import typer
 from carnet.cli.backtest import backtest
 from carnet.cli.check import check
 from carnet.cli.demo import demo
+from carnet.cli.export import export
 from carnet.cli.forecast import fit, forecast, predict
 from carnet.cli.reproduce import reproduce
 
@@ -27,5 +28,6 @@ app.command()(forecast)
 app.command()(fit)
 app.command()(predict)
 app.command()(backtest)
+app.command()(export)
 app.command()(reproduce)
 app.command()(check)
