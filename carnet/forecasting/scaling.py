@@ -51,6 +51,7 @@ class Scaler:
 
 def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Mean and biased deviation of each column's observed cells, or 0 and 0 if it has none."""
+    values = np.ascontiguousarray(values)  # or the layout would decide how sums are rounded
     seen = ~np.isnan(values)
     count = np.maximum(seen.sum(0), 1)
     # Within the unit interval a constant's deviation is exactly 0, and no square can overflow.

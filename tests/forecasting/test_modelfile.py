@@ -1,6 +1,7 @@
 import json
 import os
 from dataclasses import replace
+from datetime import timedelta, timezone
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ def test_a_loaded_model_is_the_saved_one(fitted, path, series):
         lambda wide: wide.tz_localize("America/New_York").reset_index(),
         lambda wide: wide.to_period().set_axis([7, 8, 9], axis=1),
         lambda wide: wide.set_axis(pd.MultiIndex.from_product([["x"], [1, 2, 3]]), axis=1),
-        lambda wide: wide.tz_localize("dateutil/Europe/Berlin"),
+        lambda wide: wide.tz_localize(timezone(timedelta(hours=1), "works time")),
         lambda wide: wide.to_numpy(),
         lambda wide: wide["a"],
         lambda wide: (
