@@ -9,6 +9,7 @@ from carnet.model.config import CARNetConfig
 from carnet.model.reference import Reference
 
 BACKENDS = ("auto", "reference", "fused")
+SMALL = 2**16  # batch × channels × d_model below which a CPU's time goes on calls, not arithmetic
 
 
 def check_batch(config: CARNetConfig, device: torch.device, x: Tensor, phase: Tensor) -> None:
@@ -31,9 +32,9 @@ class CARNet(Reference):
     """`model(x [B, T, C], phase [B]) -> [B, H, C]`.
 
     `phase` is the position in the cycle of each sample's first forecast step, taken mod W.
-    "reference" is plain PyTorch. "fused", which "auto" means, runs GPU kernels where it can and
-    their PyTorch twins elsewhere, and has first derivatives only. Both have the same state dict,
-    and both draw from PyTorch's generator.
+    "reference" is plain PyTorch. "fused" runs GPU kernels where it can and their PyTorch twins
+    elsewhere, and has first derivatives only. "auto" is "fused", but for small batches on a CPU,
+    where the reference is quicker. All have one state dict, and draw from PyTorch's generator.
     """
 
     def __init__(self, config: CARNetConfig, backend: str = "auto") -> None:
@@ -41,6 +42,7 @@ class CARNet(Reference):
             raise CarnetError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
         super().__init__(config)
         self.backend = "fused" if backend == "auto" else backend
+        self._by_size = backend == "auto"
         names = [name for name, _ in self.named_parameters()]
         self._spec = describe(config, names)
         self._paths = [name.split(".") for name in names]
@@ -48,10 +50,17 @@ class CARNet(Reference):
     def forward(self, x: Tensor, phase: Tensor) -> Tensor:
         check_batch(self.config, self.cycle.device, x, phase)
         x, phase = x.to(self.cycle.dtype), phase.to(x.device, torch.int64)
-        if self.backend == "reference" or x.shape[0] == 0:
+        if self.prefers_reference(x, SMALL):
             return super().forward(x, phase)
         state = torch.randint(2**31, (2,), device=x.device) if self.training else None
         return self.fused(x, phase, state)
+
+    def prefers_reference(self, x: Tensor, small: int) -> bool:
+        if self.backend == "reference" or x.shape[0] == 0:
+            return True
+        if not self._by_size or not x.is_cpu or torch.compiler.is_compiling():
+            return False
+        return x.shape[0] * x.shape[2] * self.config.d_model < small
 
     def fused(self, x: Tensor, phase: Tensor, state: Tensor | None) -> Tensor:
         """The fused pass. It trains given the generator's `state`, int64 (seed, step)."""

@@ -67,7 +67,7 @@ def random_model(config: CARNetConfig, seed: int = 0) -> CARNet:
     """A model with nothing left at a zero or a one that could hide a fault."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        model = CARNet(config)
+        model = CARNet(config, "fused")
         for name, parameter in model.named_parameters():
             if name == "cycle" or "norm" in name:
                 parameter.add_(torch.randn_like(parameter), alpha=0.5)

@@ -9,7 +9,7 @@ from torch import Tensor
 from carnet.kernels.window import Window
 from carnet.model.forward import Exchange
 from carnet.model.inference import Inference
-from carnet.model.module import CARNet, check_batch
+from carnet.model.module import SMALL, CARNet, check_batch
 from carnet.model.precision import autocast, compute_dtype
 from carnet.model.replay import Replayed
 from carnet.model.weights import cast
@@ -65,9 +65,10 @@ class Predictor:
         return replay().clone()
 
     def _forecast(self, x: Tensor, phase: Tensor) -> Tensor:
-        if self.model.backend == "reference" or len(x) == 0:
+        # With its tables ready, the fused pass wins sooner than in the module.
+        if not self._inference.exchange and self.model.prefers_reference(x, SMALL // 4):
             with autocast(self._dtype, self.device):
-                return self.model(x, phase)
+                return self.model.reference(x, phase, None)
         which = None if self._tables is None else phase % self.model.config.cycle
         with autocast(torch.float32, self.device):
             encoded = self._inference.encode(Window(x), phase, self._tables, which)

@@ -36,6 +36,14 @@ def test_backends_share_a_state_dict_and_a_forecast():
     torch.testing.assert_close(*(gradients(m.eval(), x, phase) for m in (fused, reference)))
 
 
+@pytest.mark.parametrize(
+    ("backend", "batch", "fused"), [("auto", 3, False), ("auto", 300, True), ("fused", 3, True)]
+)
+def test_auto_leaves_small_batches_on_a_cpu_to_the_reference(backend, batch, fused):
+    y = CARNet(CONFIG, backend)(*random_batch(CONFIG, batch))
+    assert (y.grad_fn.name() == "_NodeBackward") == fused
+
+
 def test_training_draws_follow_the_global_seed():
     model, x, phase = setting()
     first, again, other = (gradients(model, x, phase, seed=seed) for seed in (1, 1, 2))
