@@ -47,16 +47,19 @@ class _Reader:
         elif windows.parallel.by_channel:
             raise CarnetError("Only a fused CARNet in fp32 can be split by channel.")
         self.row_width += 4 * (self.lookback + windows.horizon)
+        self._phases: list[int] = []
 
     def _encode(self, origins: Tensor, phase: Tensor) -> tuple[Tensor, Tensor | None]:
         """Both arguments are on the host, so finding the distinct phases waits for nothing."""
         assert self.inference is not None
         window = self.windows.inputs(self._send(origins - self.lookback), self.lookback)
         distinct, which = (phase % self.cycle).unique(return_inverse=True)
-        if 2 * len(distinct) > len(phase):
+        if 2 * len(distinct) > len(phase) and len(self.windows) < 4 * self.cycle:
             return self.inference.encode(window, self._send(phase))
-        tables = self.inference.tabulate(self._send(distinct))
-        return self.inference.encode(window, self._send(phase), tables, self._send(which))
+        if distinct.tolist() != self._phases:  # a phase's windows may fill several batches
+            self._phases = distinct.tolist()
+            self._tables = self.inference.tabulate(self._send(distinct))
+        return self.inference.encode(window, self._send(phase), self._tables, self._send(which))
 
     def _send(self, indices: Tensor) -> Tensor:
         return indices.to(self.device, non_blocking=self.device.type == "cuda")
