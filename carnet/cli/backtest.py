@@ -7,11 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from carnet.cli.options import File, Levels, Reading, ValSize, expanded
+from carnet.cli.options import File, Levels, Reading, ValSize, expanded, on_ranks
 from carnet.forecasting.settings import Settings
 
 
 @expanded
+@on_ranks
 def backtest(
     file: File,
     settings: Settings,
@@ -35,12 +36,15 @@ def backtest(
     """
     from carnet.cli import report, steps
     from carnet.forecasting import backtesting
+    from carnet.training import ranks
 
     levels = steps.check([file], level, out, None)
     panel = steps.read(file, reading, settings)
     past, origins = backtesting.split(settings, panel, n_windows, step_size)
     job = steps.prepare(settings, past, val_size, levels)
     result = backtesting.backtest(steps.train(job), panel, origins, levels)
+    if ranks.rank():
+        return
     report.notes(result.notes, told=job.panel.notes)
 
     first, last = panel.stamps(origins[[0, -1]] - 1)

@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from carnet.cli.options import File, Levels, Out, Plot, Reading, ValSize, expanded
+from carnet.cli.options import File, Levels, Out, Plot, Reading, ValSize, expanded, on_ranks
 from carnet.cli.outputs import check_outputs
 from carnet.forecasting.settings import Settings
 
 
 @expanded
+@on_ranks
 def forecast(
     file: File,
     settings: Settings,
@@ -34,6 +35,7 @@ def forecast(
 
 
 @expanded
+@on_ranks
 def fit(
     file: File,
     settings: Settings,
@@ -48,24 +50,30 @@ def fit(
 
     Each epoch is kept in the folder OUT.carnet-checkpoint until the model is saved.
     """
-    check_outputs([out], [file])
     from carnet.cli import report, steps
     from carnet.forecasting import modelfile
+    from carnet.training import ranks
 
+    writes = ranks.rank() == 0
+    if writes:
+        check_outputs([out], [file])
     job = steps.prepare(settings, steps.read(file, reading, settings), val_size)
     checkpoint = out.with_name(f"{out.name}.carnet-checkpoint")
-    if checkpoint.exists() and not resume:
+    if writes and checkpoint.exists() and not resume:
         report.say("Note", "Starting afresh, since --resume was not given.")
         shutil.rmtree(checkpoint)
     if resume and not checkpoint.exists():
         report.say("Note", "There is no checkpoint to resume, so training starts at epoch 1.")
     report.say("Checkpoint", f"{checkpoint}; if the run stops, repeat it with --resume")
-    modelfile.save(out, settings, steps.train(job, checkpoint))
-    shutil.rmtree(checkpoint)
-    report.say("Wrote", out)
+    state = steps.train(job, checkpoint)
+    if writes:
+        modelfile.save(out, settings, state)
+        shutil.rmtree(checkpoint)
+        report.say("Wrote", out)
 
 
 @expanded
+@on_ranks
 def predict(
     model: Annotated[Path, Argument(help="A file that `carnet fit` wrote.")],
     file: File,
@@ -86,13 +94,20 @@ def predict(
     backend: Annotated[
         Literal["auto", "reference", "fused"], Option(help="The model's implementation.")
     ] = "auto",
+    parallel: Annotated[
+        Literal["auto", "batch", "channel", "off"],
+        Option(help="Under torchrun, channel splits the model among the ranks."),
+    ] = "auto",
 ) -> None:
     """Forecast what follows a file's last row with a saved model."""
     from carnet.cli import steps
     from carnet.forecasting import modelfile, predicting
+    from carnet.training import ranks
 
     levels = steps.check([model, file], level, out, plot)
-    settings, state = modelfile.load(model, device, backend)
+    settings, state = ranks.from_first(lambda: modelfile.load(model, backend))
+    settings.device, settings.parallel = device, parallel
+    state = modelfile.install(settings, state)
     settings.timezone = timezone or settings.timezone
     panel = steps.read(file, reading, settings, like=state)
     if recalibrate:

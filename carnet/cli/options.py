@@ -68,6 +68,22 @@ def expanded(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def on_ranks(command: Callable[..., None]) -> Callable[..., None]:
+    """Under torchrun, run `command` on all ranks as one job, which ends if any of them fails."""
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        from carnet.training import ranks
+
+        wanted = (values.get("parallel") or values["settings"].parallel) != "off"
+        if wanted:
+            ranks.join()
+        with ranks.together(wanted):
+            command(**values)
+
+    return run
+
+
 def _option(field: Field[Any]) -> inspect.Parameter:
     repeats = any(get_origin(kind) is Sequence for kind in get_args(field.type))
     kind: Any = list[str] | None if repeats else field.type

@@ -10,10 +10,12 @@ from carnet.data.notes import counted, listed
 from carnet.forecasting.fitting import Job
 from carnet.forecasting.naive import Comparison
 from carnet.forecasting.state import State
+from carnet.training import ranks
 
 
 def say(label: str, text: object) -> None:
-    print(f"{label + ':':<12}{text}", file=sys.stderr, flush=True)
+    if ranks.rank() == 0:
+        print(f"{label + ':':<12}{text}", file=sys.stderr, flush=True)
 
 
 def notes(texts: Iterable[str], told: Iterable[str] = ()) -> None:
@@ -43,6 +45,8 @@ def plan(job: Job) -> None:
     say("Cycle", f"{cycle}, as given" if job.settings.cycle else found)
     held = len(job.panel) - job.training_rows
     say("Training", f"on {job.training_rows:,} rows, with {held:,} more held out, on {job.device}")
+    if job.parallel.count > 1:
+        say("Ranks", f"{job.parallel.count}, split by {job.parallel.mode}")
 
 
 def fitted(state: State) -> None:

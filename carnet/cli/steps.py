@@ -14,6 +14,7 @@ from carnet.forecasting.intervals import check_levels
 from carnet.forecasting.predicting import Engine
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import State
+from carnet.training import ranks
 from carnet.training.atomic import replacing
 
 
@@ -21,7 +22,8 @@ def check(
     inputs: Sequence[Path], level: Sequence[float] | None, out: Path | None, plot: Path | None
 ) -> list[float]:
     """Refuse results that could not be delivered, and return the levels."""
-    check_outputs([out, plot], inputs)
+    if ranks.rank() == 0:
+        check_outputs([out, plot], inputs)
     if out:
         data.check_format(out)
     if plot:
@@ -72,6 +74,8 @@ def deliver(
 ) -> None:
     """Forecast what follows `panel`, or else the fitted data, and write and draw it."""
     forecast = Engine(state).predict(panel, levels, start=start)
+    if ranks.rank():
+        return
     report.notes(forecast.notes, told=panel.notes if panel else ())
     try:
         write(forecast.frame(), out)

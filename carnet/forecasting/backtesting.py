@@ -8,7 +8,7 @@ import numpy as np
 
 from carnet.data import Panel, backtest_frame
 from carnet.errors import CarnetError
-from carnet.forecasting.fitting import masked
+from carnet.forecasting.fitting import contents, masked
 from carnet.forecasting.intervals import Calibration
 from carnet.forecasting.memory import check_windows
 from carnet.forecasting.naive import Comparison
@@ -16,6 +16,7 @@ from carnet.forecasting.predicting import Bands, gap_notes, make_bands
 from carnet.forecasting.replay import History
 from carnet.forecasting.settings import Settings, check_count
 from carnet.forecasting.state import State
+from carnet.training import ranks
 
 TESTED_SHARE = 0.2
 
@@ -69,15 +70,22 @@ def split(
             "Use a smaller n_windows, step_size or horizon."
         )
     check_windows(n_windows, horizon, len(settings.target_names() or panel.channels))
-    return replace(panel, values=panel.values[:first]), first + step_size * np.arange(n_windows)
+    origins = first + step_size * np.arange(n_windows)
+    if settings.parallel != "off":
+        ranks.agree(data=contents(panel), windows=origins)
+    return replace(panel, values=panel.values[:first]), origins
 
 
 def backtest(state: State, panel: Panel, origins: np.ndarray, levels: Sequence[float]) -> Backtest:
     """Forecast `panel` at `origins` with a `state` that was fitted on the rows before them."""
     model = state.model
     panel = masked(panel, model.markers)
-    history = History.of(panel, model.scaler, model.targets, model.horizon, model.device)
-    values = history.forecast(model, origins)
+    model.parallel.agree(levels=levels)
+    history = History.of(
+        panel, model.scaler, model.targets, model.horizon, model.device, model.parallel
+    )
+    own = history.forecast(model, origins)
+    values = history.whole(own)
     widths = _rolling_widths(state, history, origins, levels) if levels else {}
     bands = make_bands(model, values, widths)
     return Backtest(
@@ -85,9 +93,9 @@ def backtest(state: State, panel: Panel, origins: np.ndarray, levels: Sequence[f
         targets=model.targets,
         origins=origins,
         values=values,
-        truth=history.truth(model, origins),
+        truth=history.whole(history.truth(model, origins)),
         bands=bands,
-        scores=history.compare(model, origins, values, state.validation.naive_period),
+        scores=history.compare(model, origins, own, state.validation.naive_period),
         notes=(*panel.notes, *gap_notes(model, panel.channels, values, bands)),
     )
 
@@ -103,7 +111,7 @@ def _rolling_widths(
     sample = np.arange(first, origins[-1] - model.horizon + 1, sampling.stride)
     ends = np.searchsorted(sample, origins - model.horizon, "right")
 
-    shape = (model.horizon, len(model.targets))
+    shape = (model.horizon, len(history.targets))
     widths = {level: np.empty((len(origins), *shape)) for level in levels}
     errors, done = np.empty((0, *shape), np.float32), 0
     for end in np.unique(ends):
@@ -113,4 +121,4 @@ def _rolling_widths(
         calibration = Calibration.of(errors)
         for level in levels:
             widths[level][ends == end] = calibration.width(level)
-    return widths
+    return {level: history.whole(width) for level, width in widths.items()}

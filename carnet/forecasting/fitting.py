@@ -12,7 +12,7 @@ from carnet.data.notes import listed
 from carnet.errors import CarnetError
 from carnet.forecasting import sizing
 from carnet.forecasting.cycle import find_cycle
-from carnet.forecasting.intervals import Calibration, Sampling, check_support
+from carnet.forecasting.intervals import Sampling, check_support
 from carnet.forecasting.memory import check_training, check_windows
 from carnet.forecasting.naive import naive_periods
 from carnet.forecasting.replay import History
@@ -21,7 +21,8 @@ from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import Model, State
 from carnet.model.config import CARNetConfig
 from carnet.training import recipes
-from carnet.training.devices import pick_device
+from carnet.training.devices import check_unshared, pick_device
+from carnet.training.parallel import Parallel
 from carnet.training.plan import Plan
 
 
@@ -40,6 +41,7 @@ class Job:
     plan: Plan
     sampling: Sampling
     device: torch.device
+    parallel: Parallel
 
     def calibration_origins(self) -> np.ndarray:
         return self.sampling.origins(self.training_rows, len(self.panel) - self.config.horizon)
@@ -64,9 +66,18 @@ def prepare(
     windows = training_rows - lookbacks[0] - settings.horizon + 1
     config = sizing.choose_config(settings, channels, lookbacks[0], cycle, windows)
     plan = sizing.choose_plan(settings, config, windows)
-    check_training(config, plan.batch_size, rows, device)
+    parallel = Parallel.choose(
+        settings.parallel, channels, plan.batch_size, settings.backend, device
+    )
+    if parallel.count > 1:
+        given = settings.as_dict() | {"device": device.type, "targets": targets}
+        parallel.agree(data=contents(panel), **given, val_size=held, sizes=(config, plan))
+        check_unshared(device)
+    samples = range(plan.batch_size)[parallel.samples(plan.batch_size)]
+    check_training(parallel.narrow(config), len(samples), rows, device)
 
-    scaler = Scaler.fit(panel.values, training_rows)
+    own = Scaler.fit(panel.values[:, parallel.columns], training_rows)
+    scaler = Scaler(*map(parallel.whole_array, vars(own).values()))
     sampling = Sampling.plan(held - config.horizon + 1, config.horizon, len(targets), config.cycle)
     job = Job(
         settings,
@@ -80,17 +91,19 @@ def prepare(
         plan,
         sampling,
         device,
+        parallel,
     )
     sampled = len(job.calibration_origins())
-    check_windows(sampled, config.horizon, len(targets))
+    check_windows(sampled, config.horizon, min(len(targets), parallel.widest(channels)))
     check_support(levels, min(sampled, sampling.size))
     return job
 
 
 def fit(job: Job, checkpoint: Path | None = None) -> State:
     """Train `job`, then score and calibrate it on the held-out rows."""
-    panel, settings = job.panel, job.settings
-    history = History.of(panel, job.scaler, job.targets, job.config.horizon, job.device)
+    panel, settings, parallel = job.panel, job.settings, job.parallel
+    parallel.agree(use_of_a_checkpoint=checkpoint is None)
+    history = History.of(panel, job.scaler, job.targets, job.config.horizon, job.device, parallel)
     training = history.scorable(job.lookbacks[0], job.training_rows)
     validation = history.scorable(job.training_rows, len(panel))
     if not len(training) or not len(validation):
@@ -111,7 +124,8 @@ def fit(job: Job, checkpoint: Path | None = None) -> State:
         vary_norm=settings.instance_norm is None,
         checkpoint=checkpoint,
     )
-    model = Model(fitted.members, job.scaler, job.markers, job.targets)
+    members = [parallel.unshard(member) for member in fitted.members]
+    model = Model(members, job.scaler, job.markers, job.targets, parallel)
 
     origins = job.calibration_origins()
     forecast = history.forecast(model, origins)
@@ -124,13 +138,18 @@ def fit(job: Job, checkpoint: Path | None = None) -> State:
         recent=replace(
             panel, values=panel.values[skipped:].copy(), first=panel.first + skipped, notes=()
         ),
-        filled=history.filled[skipped:].copy(),
+        filled=parallel.whole_array(history.filled[skipped:].copy()),
         held_out=panel.first + job.training_rows,
         sampling=job.sampling,
-        calibration=Calibration.of(errors[-job.sampling.size :]),
+        calibration=history.calibration(errors[-job.sampling.size :]),
         validation=min(comparisons, key=lambda comparison: comparison.naive_mse),
         candidates=fitted.candidates,
     )
+
+
+def contents(panel: Panel) -> tuple[object, ...]:
+    """What must be the same on every rank."""
+    return panel.values, panel.channels, panel.positions()
 
 
 def masked(panel: Panel, markers: np.ndarray) -> Panel:

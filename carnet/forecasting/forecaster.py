@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -15,6 +16,7 @@ from carnet.forecasting.naive import Comparison
 from carnet.forecasting.predicting import Engine, recalibrate
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import State
+from carnet.training import ranks
 
 Level = float | Iterable[float] | None
 
@@ -29,6 +31,9 @@ class Forecaster(Settings):
     Data is a wide frame, a long one (`unique_id`, `ds`, `y`) or an array [rows, channels], and
     answers come back in the same form. Repairs to the data are reported as warnings. The
     constructor only stores its arguments, which `Settings` lists.
+
+    In a torch.distributed group the ranks share the work, so all must make the same calls with the
+    same data, unless `parallel` is "off". docs/distributed.md has the details.
 
     >>> Forecaster(horizon=24).fit(frame).predict(level=[80])  # doctest: +SKIP
     """
@@ -47,9 +52,11 @@ class Forecaster(Settings):
 
         With a `checkpoint` folder, each epoch is saved there and an unfinished fit is continued.
         """
-        job = fitting.prepare(self, to_panel(data, timezone=self.timezone), val_size)
-        _report(job.panel.notes)
-        return self._adopt(fitting.fit(job, None if checkpoint is None else Path(checkpoint)))
+        with self._together():
+            job = fitting.prepare(self, to_panel(data, timezone=self.timezone), val_size)
+            _report(job.panel.notes if job.parallel.leads else ())
+            state = fitting.fit(job, None if checkpoint is None else Path(checkpoint))
+        return self._adopt(state)
 
     def predict(self, data: Any = None, level: Level = None, start: int | None = None) -> Any:
         """The steps after the last row of `data`, or of the fitted data.
@@ -57,16 +64,22 @@ class Forecaster(Settings):
         `level` adds intervals, in percent. `start` is the position of the first row of data with
         no timestamps, counted from the fitted data's first row.
         """
-        if self._engine is None:
-            self._engine = Engine(self.state_)
-        levels = check_levels(level)
-        forecast = self._engine.predict(data, levels, timezone=self.timezone, start=start)
-        _report(forecast.notes)
+        parallel = self.state_.model.parallel
+        split = parallel.by_channel
+        with ranks.together(split):
+            if self._engine is None or self._engine.split != split:  # the group may have ended
+                self._engine = Engine(self.state_)
+            levels = check_levels(level)
+            forecast = self._engine.predict(data, levels, timezone=self.timezone, start=start)
+        if not split or parallel.leads:
+            _report(forecast.notes)
         return forecast.frame()
 
     def recalibrate(self, data: Any, start: int | None = None) -> Self:
         """Set the intervals from the latest errors on `data`. Point forecasts do not change."""
-        return self._adopt(recalibrate(self.state_, data, self.timezone, start))
+        with ranks.together(self.state_.model.parallel.count > 1):
+            state = recalibrate(self.state_, data, self.timezone, start)
+        return self._adopt(state)
 
     def cross_validation(
         self,
@@ -82,23 +95,33 @@ class Forecaster(Settings):
         By default they lie a horizon apart and cover the last 20% of rows. A fresh model is fitted
         once, on the rows before the first window, and this forecaster stays as it was.
         """
-        levels = check_levels(level)
-        panel = to_panel(data, timezone=self.timezone)
-        past, origins = backtesting.split(self, panel, n_windows, step_size)
-        state = fitting.fit(fitting.prepare(self, past, val_size, levels))
-        result = backtesting.backtest(state, panel, origins, levels)
-        _report(result.notes)
+        with self._together():
+            levels = check_levels(level)
+            panel = to_panel(data, timezone=self.timezone)
+            past, origins = backtesting.split(self, panel, n_windows, step_size)
+            state = fitting.fit(fitting.prepare(self, past, val_size, levels))
+            result = backtesting.backtest(state, panel, origins, levels)
+        _report(result.notes if state.model.parallel.leads else ())
         return result.frame()
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file that holds all that `predict` needs."""
+        """Write one safetensors file with all that `predict` needs. It involves no other rank."""
         modelfile.save(Path(path), self, self.state_)
 
     @classmethod
-    def load(cls, path: str | PathLike[str], device: str = "auto", backend: str = "auto") -> Self:
-        """Read a file that `save` or `carnet fit` wrote, on any device."""
-        settings, state = modelfile.load(Path(path), device, backend)
-        return cls(**settings.as_dict())._adopt(state)
+    def load(
+        cls,
+        path: str | PathLike[str],
+        device: str = "auto",
+        backend: str = "auto",
+        parallel: str = "auto",
+    ) -> Self:
+        """Read a file that `save` or `carnet fit` wrote, on any device and number of ranks."""
+        settings, state = modelfile.load(Path(path), backend)
+        where: dict[str, Any] = {"device": device, "parallel": parallel}
+        loaded = cls(**settings.as_dict() | where)
+        loaded._join()
+        return loaded._adopt(modelfile.install(loaded, state))
 
     @property
     def state_(self) -> State:
@@ -132,6 +155,15 @@ class Forecaster(Settings):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_engine": None}  # it may hold CUDA graphs, and is rebuilt on use
+
+    def _join(self) -> None:
+        """Only a split that was asked for by name starts a group. "auto" uses one if it exists."""
+        if self.parallel in ("batch", "channel"):
+            ranks.join()
+
+    def _together(self) -> AbstractContextManager[None]:
+        self._join()
+        return ranks.together(self.parallel != "off")
 
     def _adopt(self, state: State) -> Self:
         self._state, self._engine = state, None

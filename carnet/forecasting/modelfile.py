@@ -22,13 +22,14 @@ from carnet.model.config import CARNetConfig
 from carnet.model.module import CARNet
 from carnet.training.atomic import replacing
 from carnet.training.devices import pick_device
+from carnet.training.parallel import Parallel
 from carnet.training.recipes import Candidate
 from carnet.training.trainer import Epoch, seeded
 
 VERSION = 1
 _KEY = "carnet"
 # Where a model runs is its reader's choice. Targets are a tensor, since there may be very many.
-_NOT_IN_HEADER = ("device", "backend", "targets")
+_NOT_IN_HEADER = ("device", "backend", "parallel", "targets")
 
 
 def save(path: Path, settings: Settings, state: State) -> None:
@@ -68,8 +69,8 @@ def save(path: Path, settings: Settings, state: State) -> None:
         temporary.write_bytes(serialise(tensors, {_KEY: json.dumps(header, default=_plain)}))
 
 
-def load(path: Path, device: str = "auto", backend: Any = "auto") -> tuple[Settings, State]:
-    """Read a file that `save` wrote, with its members on `device`."""
+def load(path: Path, backend: Any = "auto") -> tuple[Settings, State]:
+    """Read a file that `save` wrote into the host's memory."""
     path.open("rb").close()  # a missing or forbidden file gets the system's own error
     try:
         with safe_open(path, "pt") as file:
@@ -85,7 +86,7 @@ def load(path: Path, device: str = "auto", backend: Any = "auto") -> tuple[Setti
             # Copied, so that the model outlives any change to the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         state = _read_state(header, tensors, backend)
-        settings = Settings(**header["settings"], device=device, backend=backend)
+        settings = Settings(**header["settings"], backend=backend)
         if header["has_targets"]:
             settings.targets = [state.recent.channels[each] for each in state.model.targets]
     except CarnetError:
@@ -95,9 +96,18 @@ def load(path: Path, device: str = "auto", backend: Any = "auto") -> tuple[Setti
             f"{path} is truncated, damaged or not a carnet model. Copy it again, or make a new one "
             "with `carnet fit`."
         ) from error
-    for member in state.model.members:
-        member.to(pick_device(device))
     return settings, state
+
+
+def install(settings: Settings, state: State) -> State:
+    """A loaded `state` on the device of `settings`, or ready to be split among the ranks."""
+    Settings(1, parallel=settings.parallel).check()
+    device, channels = pick_device(settings.device), len(state.recent.channels)
+    parallel = Parallel.choose(settings.parallel, channels, None, settings.backend, device)
+    if not parallel.by_channel:
+        for member in state.model.members:
+            member.to(device)
+    return replace(state, model=replace(state.model, parallel=parallel))
 
 
 def _read_state(header: dict[str, Any], tensors: dict[str, torch.Tensor], backend: str) -> State:

@@ -1,5 +1,6 @@
 """The yardstick: seasonal-naive forecasts, and errors beside theirs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,15 +17,21 @@ class Comparison:
     naive_period: int
 
     @classmethod
-    def of(cls, errors: np.ndarray, naive_errors: np.ndarray, period: int) -> "Comparison":
-        """Score the cells in which both have an error."""
+    def of(
+        cls,
+        errors: np.ndarray,
+        naive_errors: np.ndarray,
+        period: int,
+        total: Callable[[list[float]], list[float]] = list,
+    ) -> "Comparison":
+        """Score the cells in which both have an error. `total` adds other ranks' sums to these."""
         scored = ~np.isnan(errors) & ~np.isnan(naive_errors)
-        cells = max(int(scored.sum()), 1)
-        scores = []
+        sums = [float(scored.sum())]
         for each in (errors, naive_errors):
             sizes = np.abs(each[scored])
-            scores += [float(sizes @ sizes) / cells, float(sizes.sum()) / cells]
-        mse, mae, naive_mse, naive_mae = scores
+            sums += [float(sizes @ sizes), float(sizes.sum())]
+        cells, *sums = total(sums)
+        mse, mae, naive_mse, naive_mae = (each / max(cells, 1) for each in sums)
         return cls(mse, mae, naive_mse, naive_mae, period)
 
 

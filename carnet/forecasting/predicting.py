@@ -10,7 +10,8 @@ import torch
 from carnet.data import Panel, forecast_frame
 from carnet.data.notes import listed
 from carnet.errors import CarnetError
-from carnet.forecasting.intervals import Calibration, check_support
+from carnet.forecasting.fitting import contents
+from carnet.forecasting.intervals import check_support
 from carnet.forecasting.placing import place
 from carnet.forecasting.replay import History
 from carnet.forecasting.state import Model, State
@@ -35,12 +36,18 @@ class Forecast:
 
 
 class Engine:
-    """A fitted state with its members frozen for low latency."""
+    """A fitted state with its members frozen for low latency, or this rank's channels of them."""
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.device = state.model.device
-        self.members = [(Predictor(each), each.config.lookback) for each in state.model.members]
+        self.device, parallel = state.model.device, state.model.parallel
+        self.split = parallel.by_channel
+        if self.split:
+            state.model.check_ranks()
+        self.members = [
+            (Predictor(parallel.shard(each), exchange=parallel.exchange), each.config.lookback)
+            for each in state.model.members
+        ]
 
     def predict(
         self,
@@ -67,11 +74,16 @@ class Engine:
                 "Give more history, or fit with a shorter lookback."
             )
 
-        x = torch.from_numpy(model.scaler.inputs(filled)[None]).to(self.device)
+        inputs = model.scaler.inputs(filled)
+        if self.split:
+            model.parallel.agree(data=(inputs, tail.first))
+            inputs = inputs[:, model.parallel.columns]
+        x = torch.from_numpy(inputs[None]).to(self.device)
         phase = torch.from_numpy(tail.positions(np.array([len(tail)])) % model.cycle)
         phase = phase.to(self.device)
         each = torch.cat([member(x[:, -lookback:], phase) for member, lookback in self.members])
-        values = model.scaler.restore(each.cpu().numpy().mean(0), filled[-1])
+        mean = model.parallel.whole_array(each.cpu().numpy().mean(0))
+        values = model.scaler.restore(mean, filled[-1])
         values[:, np.isnan(tail.values[-lookbacks[0] :]).all(0)] = np.nan
         values = values[:, model.targets]
 
@@ -96,9 +108,13 @@ def recalibrate(state: State, data: Any, timezone: str | None, start: int | None
             f"Recalibrating needs at least {needed:,} rows, the last {model.horizon:,} of them "
             "later than the rows that the model was trained on. Give more recent history."
         )
-    history = History.of(tail, model.scaler, model.targets, model.horizon, model.device, filled)
+    model.check_ranks()
+    model.parallel.agree(data=contents(tail))
+    history = History.of(
+        tail, model.scaler, model.targets, model.horizon, model.device, model.parallel, filled
+    )
     errors = history.errors(model, origins, history.forecast(model, origins))
-    return replace(state, calibration=Calibration.of(errors))
+    return replace(state, calibration=history.calibration(errors))
 
 
 def make_bands(model: Model, values: np.ndarray, widths: dict[float, np.ndarray]) -> Bands:

@@ -37,6 +37,9 @@ class Settings:
     learning_rate: float | None = setting("Adam's peak learning rate.")
     seed: int = setting("Seed of the weights, shuffles and draws.", 2024)
     device: str = setting("auto, cpu, cuda, cuda:N or mps.", "auto")
+    parallel: Literal["auto", "batch", "channel", "off"] = setting(
+        "What torchrun's ranks split between them. With off, each works alone.", "auto"
+    )
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "Of training. Forecasts are always made in fp32.", "auto"
     )

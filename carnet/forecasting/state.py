@@ -1,6 +1,6 @@
 """Everything that fitting finds out, and all that a forecast needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from carnet.forecasting.intervals import Calibration, Sampling
 from carnet.forecasting.naive import Comparison
 from carnet.forecasting.scaling import Scaler
 from carnet.model.module import CARNet
+from carnet.training.devices import check_unshared
+from carnet.training.parallel import Parallel
 from carnet.training.recipes import Candidate
 
 
@@ -21,10 +23,11 @@ class Model:
     scaler: Scaler
     markers: np.ndarray  # [channels, len(MARKERS)] bool: the numbers that mean "missing"
     targets: np.ndarray  # the positions of the channels to forecast
+    parallel: Parallel = field(default_factory=Parallel)  # if by channel, members stay on the host
 
     @property
     def device(self) -> torch.device:
-        return self.members[0].cycle.device
+        return self.parallel.device or self.members[0].cycle.device
 
     @property
     def horizon(self) -> int:
@@ -44,6 +47,13 @@ class Model:
     def lookbacks(self) -> list[int]:
         """The members' distinct look-backs, shortest first."""
         return sorted({member.config.lookback for member in self.members})
+
+    def check_ranks(self) -> None:
+        """Refuse ranks that hold different models, or that share a GPU."""
+        if self.parallel.count > 1:
+            weights = [t.cpu().numpy() for each in self.members for t in each.state_dict().values()]
+            self.parallel.agree(model=(*weights, *vars(self.scaler).values(), self.targets))
+            check_unshared(self.device)
 
 
 @dataclass(frozen=True)

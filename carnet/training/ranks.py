@@ -42,7 +42,12 @@ def join() -> None:
     launched = {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
     if launched and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group(_backend())
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def together(wanted: bool = True) -> AbstractContextManager[None]:
