@@ -10,7 +10,6 @@ the folder CARNET_DATA, or else ../shared/data.
 import csv
 import json
 import os
-import platform
 import statistics
 import subprocess
 import sys
@@ -29,7 +28,7 @@ import torch
 import typer
 
 import carnet
-from carnet.training.devices import pick_device
+from carnet.training.devices import hardware, pick_device
 
 HERE = Path(__file__).resolve().parent
 DATA = Path(os.environ.get("CARNET_DATA", HERE.parents[1] / "shared" / "data"))
@@ -51,9 +50,13 @@ class Choices:
     horizons: list[int]
     epochs: int
     device: str
+    recipe: str
+    full_effort: bool
 
     def options(self, horizon: int) -> list[object]:
-        return ["--horizon", horizon, "--epochs", self.epochs, "--device", self.device]
+        training = ["--epochs", self.epochs, "--recipe", self.recipe]
+        effort = ["--full-effort"] * self.full_effort
+        return ["--horizon", horizon, "--device", self.device, *training, *effort]
 
 
 def command(*arguments: object) -> tuple[float, str]:
@@ -128,13 +131,16 @@ def main(
     horizon: Annotated[list[int] | None, typer.Option(help="Without it, 24 and 96.")] = None,
     epochs: Annotated[int, typer.Option(help="Lower it only to try the script.")] = 30,
     device: str = "auto",
+    recipe: str = "auto",
+    full_effort: bool = False,
     results: Path = HERE / "results",
 ) -> None:
-    choices = Choices(dataset or list(FILES), horizon or [24, 96], epochs, device)
-    where = pick_device(device)
+    choices = Choices(dataset or list(FILES), horizon or [24, 96], epochs, device, recipe, full_effort)
     setup = {
+        "recipe": recipe,
+        "full_effort": full_effort,
         "epochs": epochs,
-        "device": torch.cuda.get_device_name(where) if where.type == "cuda" else platform.machine(),
+        "device": hardware(pick_device(device)),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "pandas": pd.__version__,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 # In deviations. One absurd reading must not overflow float32 and reach every channel via the core.
-_LIMIT = 1e6
+LIMIT = 1e6
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Scaler:
         """`values` [..., channels] as float32, with NaN where missing."""
         scaled = values - self.mean
         scaled /= np.where(self.deviation > 0, self.deviation, np.inf)
-        return scaled.clip(-_LIMIT, _LIMIT, out=scaled).astype(np.float32, order="C")
+        return scaled.clip(-LIMIT, LIMIT, out=scaled).astype(np.float32, order="C")
 
     def inputs(self, filled: np.ndarray) -> np.ndarray:
         """What the model reads: before its first observation, a channel lies at its mean."""

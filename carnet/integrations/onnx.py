@@ -18,7 +18,7 @@ from carnet.data import MARKERS, Clock
 from carnet.data.clock import DAY
 from carnet.errors import CarnetError
 from carnet.forecasting.forecaster import Forecaster
-from carnet.forecasting.scaling import _LIMIT
+from carnet.forecasting.scaling import LIMIT
 from carnet.forecasting.state import Model, State
 from carnet.integrations.extras import needs
 from carnet.training.atomic import replacing
@@ -53,7 +53,7 @@ class Graph(nn.Module):
             seen = seen & (values != marker)
         filled = forward_fill(values.where(seen, torch.nan))
         moves = self.deviation > 0
-        scaled = ((filled - self.mean) / self.deviation).clamp(-_LIMIT, _LIMIT)
+        scaled = ((filled - self.mean) / self.deviation).clamp(-LIMIT, LIMIT)
         x = scaled.where(moves & ~filled.isnan(), 0).float()
 
         members: Any = self.members
