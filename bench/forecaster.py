@@ -135,7 +135,9 @@ def main(
     full_effort: bool = False,
     results: Path = HERE / "results",
 ) -> None:
-    choices = Choices(dataset or list(FILES), horizon or [24, 96], epochs, device, recipe, full_effort)
+    choices = Choices(
+        dataset or list(FILES), horizon or [24, 96], epochs, device, recipe, full_effort
+    )
     setup = {
         "recipe": recipe,
         "full_effort": full_effort,

@@ -27,6 +27,10 @@ def implementation(device: torch.device) -> tuple[str, str]:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         return "twin", f"sm_{major}{minor} is older than Ampere"
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds Triton's driver module
+    except Exception as error:
+        return "twin", f"Triton cannot start; it needs a C compiler and Python's headers: {error}"
     return "triton", f"Triton {triton.__version__} on sm_{major}{minor}"
 
 

@@ -64,7 +64,12 @@ def multiply(
         depth = first + tl.arange(0, BK)
         a = LEFT(left, depth, stop).to(DTYPE)
         b = RIGHT(right, depth, stop).to(DTYPE)
-        total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+        if DTYPE.is_fp32():
+            # One chain of roundings over the whole depth would err more than stock PyTorch, so
+            # each block is summed apart. The compiler would fold a plain `+` back into the chain.
+            total = tl.fma(tl.dot(a, tl.trans(b), input_precision="ieee"), 1.0, total)
+        else:
+            total = tl.dot(a, tl.trans(b), total)
     return total
 
 

@@ -129,6 +129,8 @@ def _launch_together(jobs: list[Job], most_rows: int) -> list[Partial]:
     # One part is written in place, several to scratch. A tile class does one or the other.
     rows = max(len(job.d_out) for job in jobs)
     splits = 1 if size_class(most_rows) == 0 else max(2, min(PROGRAMS // programs, rows // 256))
+    if source.dtype == torch.float32:  # a longer sum would round off more than stock PyTorch
+        splits = max(splits, min(cdiv(rows, 4096), PROGRAMS))
     partials: list[Partial] = []
 
     def target(out: Tensor) -> Tensor:

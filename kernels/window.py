@@ -11,7 +11,7 @@ from carnet.kernels.language import jit, tl
 
 
 class Window(NamedTuple):
-    """The batch `values[samples]`, or `values` itself, for `values` [n, steps, C] of any strides."""
+    """The batch `values[samples]`, or all of `values` [n, steps, C], which has any strides."""
 
     values: Tensor
     samples: Tensor | None = None

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from carnet.errors import CarnetError
 from carnet.kernels.dispatch import forced, precise
 from carnet.kernels.noise import Noise
 from carnet.kernels.project import project
@@ -150,8 +150,12 @@ class _Node(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise CarnetError(
+                "The fused model has no second derivatives. For create_graph=True, build it with "
+                "backend='reference'."
+            )
         run = _backward_operator if torch.compiler.is_compiling() else _backward
         phase, state, *rest = ctx.saved_tensors
         count = ctx.count

@@ -34,16 +34,18 @@ class Predictor:
         self.device = model.cycle.device
         self._dtype = compute_dtype(precision, self.device)
         config = model.config
-        with torch.no_grad(), autocast(torch.float32, self.device):
-            weights = cast(self.model.state_dict(), config, self._dtype)
-            self._inference, self._tables = Inference(config, weights, exchange), None
-            if config.cycle * config.channels * config.d_model * config.layers <= _TABLE_CELLS:
-                phases = torch.arange(config.cycle, device=self.device)
-                self._tables = self._inference.tabulate(phases)
+        self._exchange, self._inference, self._tables = exchange, None, None
+        if model.backend == "fused" and not model.altered():
+            with torch.no_grad(), autocast(torch.float32, self.device):
+                weights = cast(self.model.state_dict(), config, self._dtype)
+                self._inference = Inference(config, weights, exchange)
+                if config.cycle * config.channels * config.d_model * config.layers <= _TABLE_CELLS:
+                    phases = torch.arange(config.cycle, device=self.device)
+                    self._tables = self._inference.tabulate(phases)
         self._graphs: dict[int, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[CARNet, str, Exchange | None]]:
-        return Predictor, (self.model, self.precision, self._inference.exchange)
+        return Predictor, (self.model, self.precision, self._exchange)
 
     @torch.no_grad()
     def __call__(self, x: Tensor, phase: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ class Predictor:
         batch = len(x)
         if batch not in self._graphs:
             small = x.is_cuda and 0 < batch * x.shape[2] <= _GRAPH_ROWS
-            if not small or self._inference.exchange or len(self._graphs) == _GRAPHS:
+            if not small or self._exchange or len(self._graphs) == _GRAPHS:
                 return self._forecast(x.float(), phase.to(self.device, torch.int64).contiguous())
             with torch.inference_mode(False):
                 own = (
@@ -66,7 +68,8 @@ class Predictor:
 
     def _forecast(self, x: Tensor, phase: Tensor) -> Tensor:
         # With its tables ready, the fused pass wins sooner than in the module.
-        if not self._inference.exchange and self.model.prefers_reference(x, SMALL // 4):
+        small = not self._exchange and self.model.prefers_reference(x, SMALL // 4)
+        if small or self._inference is None:
             with autocast(self._dtype, self.device):
                 return self.model.reference(x, phase, None)
         which = None if self._tables is None else phase % self.model.config.cycle

@@ -25,6 +25,7 @@ def is_fused(model: nn.Module) -> bool:
     return (
         type(model) is CARNet
         and model.backend == "fused"
+        and not model.altered()
         and all(p.dtype == torch.float32 for p in model.parameters())
     )
 

@@ -187,6 +187,8 @@ def finish(runs: Sequence[Run]) -> None:
                 _side_by_side(group, bars)
     finally:
         for run in runs:
+            if run.stream:  # after an interruption, queued steps still write to the run's buffers
+                run.stream.synchronize()
             run.step.flat.release(run.best)
             run.step.model.eval()
 

@@ -44,6 +44,31 @@ def test_auto_leaves_small_batches_on_a_cpu_to_the_reference(backend, batch, fus
     assert (y.grad_fn.name() == "_NodeBackward") == fused
 
 
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda model: torch.nn.utils.spectral_norm(model.embed),
+        lambda model: model.layers[0].register_forward_hook(lambda layer, inputs, y: 2 * y),
+        lambda model: setattr(model, "project", torch.nn.Linear(16, 3)),
+        lambda model: setattr(model, "embed", torch.nn.Sequential(model.embed, torch.nn.Tanh())),
+    ],
+)
+def test_hooked_or_replaced_parts_are_followed_by_auto_and_refused_by_fused(alter):
+    auto, fused = CARNet(CONFIG).eval(), CARNet(CONFIG, "fused")
+    x, phase = random_batch(CONFIG, 300)
+    alter(auto)
+    alter(fused)
+    assert torch.equal(auto(x, phase), auto.reference(x, phase, None))
+    with pytest.raises(CarnetError, match="hook on, or a replacement"):
+        fused(x, phase)
+
+
+def test_second_derivatives_are_refused_and_not_dropped():
+    model, x, phase = setting()
+    with pytest.raises(CarnetError, match="second derivatives"):
+        torch.autograd.grad(model(x.requires_grad_(), phase).sum(), x, create_graph=True)
+
+
 def test_training_draws_follow_the_global_seed():
     model, x, phase = setting()
     first, again, other = (gradients(model, x, phase, seed=seed) for seed in (1, 1, 2))
