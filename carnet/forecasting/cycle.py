@@ -19,6 +19,9 @@ MAX_MULTIPLE = 12  # how many times longer one round may make a cycle, unless th
 # chances to be fooled, and the calendar has a few.
 EXPECTED, UNEXPECTED = 3.0, 6.5
 
+LONE_LINE = 20.0  # times its background, for one line to prove a calendar length
+
+_HARMONICS = 3
 _NEIGHBOURS = 16  # half-bins on each side that give a frequency its background
 
 
@@ -87,13 +90,30 @@ def _strongest(changes: np.ndarray, cycle: int, bars: dict[int, float]) -> int |
         if excess > bar * noise * (np.sqrt(length / 2) + 2.5) + 0.1 * length:
             scores[length] = excess / length**0.75  # short first: a later round may multiply it
     if not scores:
-        return None
+        calendar = [length for length, bar in bars.items() if bar == EXPECTED]
+        return _smooth(lines, calendar) if cycle == 1 else None
     best = max(scores, key=scores.__getitem__)
     # Lengths that drift apart by less than half a turn over all rows score alike.
     alike = [length for length in bars if abs(rows / length - rows / best) < 0.5]
     expected = [length for length in alike if bars[length] == EXPECTED]
     harmonic = 1 + int(lines[2 * rows * np.arange(1, best // 2 + 1) // best].argmax())
     return expected[0] if expected else _exact(changes, tapered, alike, harmonic)
+
+
+def _smooth(lines: np.ndarray, lengths: list[int]) -> int | None:
+    """The shortest of `lengths` with a peak of its own at one of its first harmonics.
+
+    A long, smooth cycle has no other lines, and the comb drowns them in its empty harmonics.
+    """
+    rows = len(lines) - 1
+    for length in sorted(lengths):
+        for harmonic in range(1, min(_HARMONICS, length // 2) + 1):
+            at = 2 * rows * harmonic / length
+            first = max(round(at) - 3, 0)
+            peak = first + int(lines[first : round(at) + 4].argmax())
+            if abs(peak - at) < 1 and lines[peak] > LONE_LINE:
+                return length
+    return None
 
 
 def _exact(changes: np.ndarray, tapered: np.ndarray, lengths: list[int], harmonic: int) -> int:

@@ -86,3 +86,12 @@ def test_real_series_give_their_known_cycles(name, cycle):
     panel = to_panel(read_series(DATA / name))
     calendar = panel.clock.cycles() if panel.clock else ()
     assert find_cycle(panel.values[: int(0.7 * len(panel))], calendar) == cycle
+
+
+@pytest.mark.parametrize(("day", "days"), [(1440, 7), (1440, 6), (288, 4), (288, 3.4), (144, 3.4)])
+def test_a_few_turns_of_a_long_smooth_calendar_cycle_are_enough(day, days):
+    rows, calendar = int(day * days), (day // 24, day, 7 * day)
+    assert find_cycle(15 * wave(rows, day) + noise(rows), calendar) == day
+    for seed in range(3):
+        assert find_cycle(noise(rows, 1, seed), calendar) == 1
+        assert find_cycle(noise(rows, 1, seed).cumsum(0), calendar) == 1
