@@ -36,3 +36,9 @@ def test_filling_uses_only_the_past():
     values = np.array([[nan, 1], [2, nan], [nan, nan], [3, 4]])
     assert_array_equal(forward_fill(values), [[nan, 1], [2, 1], [2, 1], [3, 4]])
     assert np.isnan(values).sum() == 4
+
+
+@pytest.mark.parametrize("wild", [-99999, -400, 1e9])
+def test_one_wild_value_does_not_change_the_markers(wild):
+    values = np.r_[np.linspace(-30, 30, 100), -9999, wild][:, None]
+    assert find_markers(values).all()
