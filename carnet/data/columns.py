@@ -48,12 +48,24 @@ def read_channels(
     if not len(labels):
         found = f"among {listed(frame.columns)}" if frame.shape[1] else "besides the time"
         raise CarnetError(f"There is no column of numbers {found}. Give at least one to forecast.")
+    return _blanked(values, spelling, notes), labels
+
+
+def read_column(column: pd.Series, spelling: Spelling, notes: list[str]) -> np.ndarray:
+    """The values [rows, 1] of a long frame's `column`."""
+    if column.dtype == np.float64:
+        return _blanked(column.to_numpy(copy=True)[:, None], spelling, notes)
+    return read_channels(column.to_frame(), (), (), spelling, notes)[0]
+
+
+def _blanked(values: np.ndarray, spelling: Spelling, notes: list[str]) -> np.ndarray:
+    """Put NaN for infinities and the user's markers, in place."""
     if (infinite := np.isinf(values)).any():
         values[infinite] = np.nan
         notes.append(f"Read {counted(infinite.sum(), 'infinite value')} as missing.")
     for marker in spelling.missing:
         values[values == pd.to_numeric(marker, errors="coerce")] = np.nan
-    return values, labels
+    return values
 
 
 def _is_id(name: str, values: np.ndarray) -> bool:

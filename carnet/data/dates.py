@@ -77,7 +77,9 @@ def parse_text(
     text = pd.Series([str(cell).strip().lower() for cell in distinct.tolist()], dtype=object)
     parts = text.str.extract(STAMP)
     wall = _choose_order(_readings(parts, dayfirst), text, clock, notes)
-    return _with_zone(wall, parts["zone"], notes)[codes]
+    if (short := wall[_lacks_century(parts["date"])].dropna()).size:
+        notes.append(f"Read two-digit years as {short.min().year} to {short.max().year}.")
+    return _with_zone(wall, parts["zone"], clock, notes)[codes]
 
 
 def _readings(parts: pd.DataFrame, dayfirst: bool | None) -> dict[str, pd.DatetimeIndex]:
@@ -86,14 +88,33 @@ def _readings(parts: pd.DataFrame, dayfirst: bool | None) -> dict[str, pd.Dateti
     spaced = pd.Series([_spaced(date) for date in dates], dtype=object)
     plain = _parse(spaced, _PLAIN, pd.Series(pd.NaT, spaced.index, "M8[us]"))
     orders = list(_ORDERS) if dayfirst is None else ["day" if dayfirst else "month"]
-    time_of_day = _time_of_day(parts)
+    time_of_day, short = _time_of_day(parts), _lacks_century(spaced)
     readings: dict[str, pd.DatetimeIndex] = {}
     for order in orders:
-        times = pd.DatetimeIndex(_parse(spaced, _ORDERS[order], plain).array[codes] + time_of_day)
+        days = _with_century(_parse(spaced, _ORDERS[order], plain), short)
+        times = pd.DatetimeIndex(days.array[codes] + time_of_day)
         if not any(times.equals(other) for other in readings.values()):
             readings[order] = times
     most = max(times.notna().sum() for times in readings.values())
     return {order: times for order, times in readings.items() if times.notna().sum() == most}
+
+
+def _lacks_century(dates: pd.Series) -> np.ndarray:
+    return ~dates.str.contains(r"\d{4}", na=True).to_numpy(bool)
+
+
+def _with_century(days: pd.Series, short: np.ndarray) -> pd.Series:
+    """Move the `short` ones of `days` into the shortest run of years that ends by next year."""
+    years = days.dt.year.where(short)
+    if not len(seen := np.unique(years.dropna())):
+        return days
+    latest = pd.Timestamp.now().year + 1
+    seen = np.sort(latest - (latest - seen) % 100)[::-1]
+    last = seen[((np.roll(seen, 1) - seen) % 100).argmax()]  # the year before the widest gap
+    shifts = last - (last - years) % 100 - years
+    for shift in shifts.dropna().unique():
+        days = days.mask(shifts == shift, days + pd.DateOffset(years=int(shift)))
+    return days
 
 
 def _spaced(date: str) -> str:
@@ -150,7 +171,9 @@ def _filled(times: pd.DatetimeIndex, expected: Clock | None) -> float:
     return on_grid.sum() / max(ticks[-1] - ticks[0] + 1, len(ticks))
 
 
-def _with_zone(wall: pd.DatetimeIndex, zones: pd.Series, notes: list[str]) -> pd.DatetimeIndex:
+def _with_zone(
+    wall: pd.DatetimeIndex, zones: pd.Series, clock: Clock | None, notes: list[str]
+) -> pd.DatetimeIndex:
     offsets = {zone: _minutes(zone) for zone in zones.dropna().unique()}
     if not offsets:
         return wall
@@ -160,10 +183,12 @@ def _with_zone(wall: pd.DatetimeIndex, zones: pd.Series, notes: list[str]) -> pd
             "Write them all the same way."
         )
     utc = (wall - pd.to_timedelta(zones.map(offsets).to_numpy(float), "min")).tz_localize("UTC")
-    minutes, *others = set(offsets.values())
-    if not others:
+    steady = len(set(offsets.values())) == 1
+    zone = None if steady else zone_of_offsets(utc, wall)
+    # For a fitted model the latest offset stands in for an unknown zone, to show a clock change.
+    if steady or (zone is None and clock and clock.timezone):
+        minutes = offsets[zones.iloc[utc.argmax()]]
         return utc.tz_convert(f"{'+-'[minutes < 0]}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}")
-    zone = zone_of_offsets(utc, wall)
     fit = f"as those of {zone} do" if zone else "as in no common time zone, so they count as UTC"
     notes.append(f"The UTC offsets change {fit}; the timezone setting names another zone.")
     return utc.tz_convert(zone or "UTC")

@@ -4,6 +4,7 @@ import csv
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,7 @@ _DAMAGE = (
     KeyError,
     csv.Error,
     zipfile.BadZipFile,
+    zlib.error,
     pa.ArrowException,
 )
 
@@ -104,10 +106,13 @@ def read_panel(
     # A file's results are written with real dates, and with the time as their first column.
     kind = "array" if path.suffix.lower() in (".npy", ".npz") else panel.form.kind
     panel = in_order(replace(panel, form=replace(panel.form, kind=kind)), channels)
+    name = (
+        None if re.fullmatch(r"Unnamed: \d+", str(panel.form.time_name)) else panel.form.time_name
+    )
     form = replace(
         panel.form,
         kind="long" if kind == "long" else "wide",
-        time_name=panel.form.time_name or ("time" if panel.clock else "step"),
+        time_name=name or ("time" if panel.clock else "step"),
         time_in_index=True,
         time_dtype=None,
         time_style=None,
@@ -140,7 +145,8 @@ def _read(
         raise CarnetError(f"{suffix} files are not read. Save {path.name} as CSV, Parquet or xlsx.")
     try:
         if suffix in (".parquet", ".pq"):
-            return pd.read_parquet(path), True
+            with path.open("rb") as file:
+                return pd.read_parquet(file), True
         if suffix in (".xlsx", ".xlsm"):
             return read_workbook(path, sheet, header, notes), True
         if suffix in (".npy", ".npz"):

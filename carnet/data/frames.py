@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from carnet.data.clock import Clock
-from carnet.data.columns import read_channels
+from carnet.data.clock import Clock, to_instants
+from carnet.data.columns import read_channels, read_column
 from carnet.data.grid import check_overlap, place, spread
 from carnet.data.notes import counted, listed
 from carnet.data.numerals import Spelling
@@ -83,11 +83,11 @@ def _regrid(
         rows = np.union1d(rows, [0, len(panel) - 1])
         times = panel.stamps(rows) if panel.clock else None
         repairs: list[str] = []
-        values, clock, first = _on_grid(
+        values, clock, first, given = _on_grid(
             times, panel.values[rows], None, panel.channels, timezone, clock, repairs
         )
         notes += [note for note in repairs if not note.startswith("Added")]
-        panel = replace(panel, values=values, clock=clock, first=first)
+        panel = replace(panel, values=values, clock=clock, first=first, given=given)
     return in_order(replace(panel, notes=tuple(dict.fromkeys(notes))), channels)
 
 
@@ -128,13 +128,14 @@ def frame_to_panel(
         counts = np.bincount(series)
         if (rare := (counts <= 2) & (counts.max() > 20)).any():
             notes.append(f"Hardly any rows have the unique_id {listed(labels[rare])}.")
-        values = read_channels(frame["y"].to_frame(), (), (), spelling, notes)[0]
+        values = read_column(frame["y"], spelling, notes)
     else:
         values, labels = read_channels(frame, used or (), wanted, spelling, notes)
     form = replace(form, kind="long" if long else form.kind, labels=labels)
     names = tuple(map(str, labels.tolist()))
-    values, clock, first = _on_grid(times, values, series, names, timezone, clock, notes)
-    return in_order(Panel(values, names, clock, first, form, tuple(notes)), channels)
+    values, clock, first, given = _on_grid(times, values, series, names, timezone, clock, notes)
+    panel = Panel(values, names, clock, first, form, tuple(notes), spelling.missing, given)
+    return in_order(panel, channels)
 
 
 def _on_grid(
@@ -145,21 +146,22 @@ def _on_grid(
     timezone: str | None,
     clock: Clock | None,
     notes: list[str],
-) -> tuple[np.ndarray, Clock | None, int]:
+) -> tuple[np.ndarray, Clock | None, int, np.ndarray | None]:
     if times is None:
         if clock is not None:
             raise CarnetError(
                 "The model was fitted on data with timestamps, and this data has none. "
                 "Give it a time index or a time column."
             )
-        return values, None, 0
+        return values, None, 0, None
     if series is not None:
         check_overlap(times, series, names)
     times, zone = settle_zone(times, series, timezone, clock)
+    given = None if clock else to_instants(times)
     clock, ticks, on_grid = place(times, zone, clock, notes)
     if not on_grid.all():
         ticks, values, series = _rows(on_grid, ticks, values, series)
-    return spread(clock, ticks, values, series, names, notes), clock, int(ticks.min())
+    return spread(clock, ticks, values, series, names, notes), clock, int(ticks.min()), given
 
 
 def _rows(keep: np.ndarray, *arrays: Any) -> list[Any]:

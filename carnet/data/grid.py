@@ -6,10 +6,9 @@ import psutil
 
 from carnet.data.clock import Clock, from_instants, to_instants
 from carnet.data.notes import counted, listed
-from carnet.data.steps import find_clock
+from carnet.data.steps import MAX_OFF_GRID, find_clock
 from carnet.errors import CarnetError
 
-MAX_OFF_GRID = 0.01  # share of stamps that may be left out for lying between grid points
 MAX_REPEATS = 0.1  # share of rows that may repeat a stamp with other values
 MAX_SPARSITY = 20  # grid rows for each row given
 
@@ -36,7 +35,9 @@ def place(
     if not on_grid.all():
         off = np.flatnonzero(~on_grid)
         stamp = from_instants(distinct[off], timezone)[0] if calendar else distinct[off[0]]
-        if len(off) > MAX_OFF_GRID * len(distinct) or (np.diff(off) == 1).any():
+        # Several in a row mean that the grid has moved, unless they are one weekend.
+        run = clock.unit != "business day" and (np.diff(off) == 1).any()
+        if run or len(off) > MAX_OFF_GRID * len(distinct):
             if given:
                 _check_step(clock, distinct)
             raise CarnetError(
@@ -134,6 +135,8 @@ def check_overlap(times: pd.Index, series: np.ndarray, channels: tuple[str, ...]
     starts, ends = np.full(len(channels), instants.max()), np.full(len(channels), instants.min())
     np.minimum.at(starts, series, instants)
     np.maximum.at(ends, series, instants)
+    if starts.max() <= ends.min():
+        return
     order = np.argsort(starts, kind="stable")
     apart = np.flatnonzero(starts[order][1:] > np.maximum.accumulate(ends[order])[:-1])
     if len(apart):

@@ -36,6 +36,8 @@ class Panel:
     first: int = 0
     form: Form = field(default_factory=Form)
     notes: tuple[str, ...] = ()  # what was repaired, left out or assumed
+    missing: tuple[str, ...] = ()  # the user's own words and numbers that were read as missing
+    given: np.ndarray | None = None  # the instants that `clock` was found from, if it was found
 
     def __len__(self) -> int:
         return len(self.values)

@@ -8,6 +8,8 @@ import numpy as np
 from carnet.data.clock import DAY, HOUR, MINUTE, SECOND, WEEK, WORKWEEK, Clock, to_months, to_wall
 from carnet.errors import CarnetError
 
+MAX_OFF_GRID = 0.01  # share of stamps that may be left out for lying between grid points
+
 # What a logger whose stamps waver is taken to aim at.
 _ROUND_STEPS = np.array(
     [n * 1000 for n in (1, 2, 5, 10, 20, 50, 100, 200, 250, 500)]
@@ -31,7 +33,7 @@ def find_clock(instants: np.ndarray, timezone: str | None, *, calendar: bool = T
         placed.append(np.count_nonzero(np.diff(ticks[on_grid])) + on_grid.any())
         if placed[-1] == len(instants):
             break
-    return clocks[int(np.argmax(placed))]
+    return _without_days_off(clocks[int(np.argmax(placed))], instants)
 
 
 def _commonest(numbers: np.ndarray) -> int:
@@ -52,8 +54,7 @@ def _candidates(instants: np.ndarray, timezone: str | None) -> Iterator[Clock]:
         time = wall if on_wall else instants
         step = _commonest(np.diff(time))
         if step > 0:
-            clock = Clock("microsecond", step, _commonest(time % step), timezone, on_wall)
-            yield _without_days_off(clock, wall)
+            yield Clock("microsecond", step, _commonest(time % step), timezone, on_wall)
 
     # The last trading day of a month moves with the holidays.
     yield from (replace(clock, slack=4 * DAY) for clock in monthly)
@@ -62,8 +63,7 @@ def _candidates(instants: np.ndarray, timezone: str | None) -> Iterator[Clock]:
     around_first = (time - time[0] + size // 2) % size - size // 2
     centre = int(time[0] + np.sort(around_first)[len(time) // 2]) % size
     for offset in (0, centre) if size <= DAY else (centre,):
-        clock = Clock("microsecond", size, offset, timezone, size >= DAY, slack=size // 5)
-        yield _without_days_off(clock, wall)
+        yield Clock("microsecond", size, offset, timezone, size >= DAY, slack=size // 5)
 
 
 def _monthly(wall: np.ndarray, timezone: str | None) -> Iterator[Clock]:
@@ -78,12 +78,15 @@ def _monthly(wall: np.ndarray, timezone: str | None) -> Iterator[Clock]:
             yield Clock("month", size, time_of_day, timezone, True, month, day, weekdays)
 
 
-def _without_days_off(clock: Clock, wall: np.ndarray) -> Clock:
-    """Business days in place of a daily `clock`, if some days of the week never have a row."""
+def _without_days_off(clock: Clock, instants: np.ndarray) -> Clock:
+    """Business days in place of a daily `clock`, if some days of the week hardly have a row."""
     if clock.size != DAY or not clock.wall:
         return clock
-    days = (wall - clock.offset + DAY // 2) // DAY
+    days = (to_wall(instants, clock.timezone) - clock.offset + DAY // 2) // DAY
     counts = np.bincount((days + 3) % 7, minlength=7)  # 1970 began on a Thursday
+    lone = counts <= MAX_OFF_GRID * len(days)
+    if counts[lone].sum() <= MAX_OFF_GRID * len(days):
+        counts[lone] = 0
     weekdays = "".join("1" if count else "0" for count in counts)
     span = days[-1] - days[0]
     if not counts[5:].any() and 6 <= span < 28:

@@ -1,6 +1,7 @@
 """Read the cells of a delimited text file or a workbook into a frame with named columns."""
 
 import csv
+import gzip
 import io
 import re
 from collections import Counter
@@ -34,8 +35,8 @@ def read_text(
     notes: list[str],
 ) -> tuple[pd.DataFrame, bool]:
     """The file's cells as text or plain numbers, and whether 1.234 can be taken as a fraction."""
-    with pa.input_stream(path) as stream:
-        raw = stream.read()
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        raw = file.read()
     allowed = [encoding] if encoding else _ENCODINGS
     # Tables of numbers and symbols look like noise to the default threshold.
     decoded = charset_normalizer.from_bytes(raw, cp_isolation=allowed, threshold=np.inf).best()

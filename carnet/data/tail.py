@@ -11,6 +11,7 @@ from carnet.data.clock import DAY, HOUR, Clock
 from carnet.data.dates import parse_iso
 from carnet.data.frames import as_pandas, frame_to_panel, is_long, to_panel
 from carnet.data.missing import forward_fill, mask_markers
+from carnet.data.numerals import Spelling
 from carnet.data.panel import Panel
 from carnet.data.times import column_cells, find_time
 from carnet.errors import CarnetError
@@ -28,16 +29,19 @@ def to_tail(
     clock: Clock | None = None,
     channels: Sequence[str] | None = None,
     markers: np.ndarray | None = None,
+    missing: tuple[str, ...] = (),
 ) -> tuple[Panel, np.ndarray]:
     """The last `rows` rows of `to_panel(data, ...)`, or all if it has fewer, and the same filled.
 
     The panel has NaN where a value is missing or one of `markers`. The filled values carry each
-    channel's last observation forward, from however long before the tail.
+    channel's last observation forward, from however long before the tail. A frame is also read
+    with the user's own `missing` words and numbers.
     """
     settings: dict[str, Any] = {"timezone": timezone, "clock": clock, "channels": channels}
     if isinstance(data, Panel):
         return _cut(to_panel(data, **settings), rows, markers)
     frame, form = as_pandas(data)
+    settings["spelling"] = Spelling(missing=missing)
     # A part that begins inside a repeated hour, or a repeated stamp, has its first rows wrong.
     unsure = 1
     if timezone and clock and clock.unit == "microsecond":

@@ -33,8 +33,10 @@ def find_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any] 
     if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
         return []
     labels = [label for label in frame.columns.tolist() if str(label) not in channels]
-    if channels and len(labels) == 1 and STAMP.match(str(frame[labels[0]].iloc[-1])):
-        return labels
+    if channels and len(labels) == 1:
+        column = frame[labels[0]]
+        if column.dtype.kind == "M" or STAMP.match(str(column.iloc[-1])):
+            return labels
     if index.dtype.kind in "OUM" and _mostly(STAMP, _sample(index)):
         return []
     kinds = dict(zip(frame.columns, (dtype.kind for dtype in frame.dtypes), strict=True))

@@ -2,7 +2,8 @@
 
 import os
 import re
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, cast
 
 import pandas as pd
 
@@ -34,8 +35,8 @@ def write_frame(frame: pd.DataFrame, target: str | os.PathLike[str] | IO[str]) -
             name = f"{name}_"
         frame = frame.rename_axis(name).reset_index()
     frame = frame.rename(columns=str)
-    if ending == ".parquet":
-        frame.to_parquet(target, index=False)
+    if ending == ".parquet":  # pyarrow cannot open every name that Python can
+        Path(cast(str, target)).write_bytes(frame.to_parquet(index=False))
     elif ending == ".xlsx":
         _write_workbook(frame, target)
     else:

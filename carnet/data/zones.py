@@ -1,6 +1,6 @@
 """Bring timestamps into one time zone."""
 
-from datetime import tzinfo
+from datetime import timedelta, tzinfo
 from functools import lru_cache
 
 import numpy as np
@@ -56,6 +56,8 @@ def settle_zone(
         if clock is not None and clock.timezone is None:
             return (times.tz_convert(timezone).tz_localize(None) if times.tz else times), None
         times = times if times.tz else _localize(times, series, timezone)
+        if clock and clock.timezone and not _is_fixed(timezone):
+            _check_season(times, timezone, clock.timezone)
         return times, clock.timezone if clock else timezone
     if clock is None:
         return times, zone_name(times.tz) if times.tz else None
@@ -69,7 +71,35 @@ def settle_zone(
             f"These timestamps are in {times.tz}, but the model's have no time zone. "
             "Set timezone to the zone that the training data was written in."
         )
+    if clock.timezone and _is_fixed(clock.timezone):
+        _check_season(times, zone_name(times.tz), clock.timezone)
     return times, clock.timezone
+
+
+def _is_fixed(zone: str) -> bool:
+    return zone == "UTC" or zone[0] in "+-"
+
+
+def _check_season(times: pd.DatetimeIndex, zone: str, fitted: str) -> None:
+    """Refuse `times` in `zone` if a clock change may lie between them and a `fitted` offset.
+
+    Converting them would move the daily pattern by an hour.
+    """
+    if zone == fitted or not _is_fixed(fitted):
+        return
+    last = times.max().tz_convert(zone)
+    old, new = last.tz_convert(fitted).utcoffset(), last.utcoffset()
+    if _is_fixed(zone):
+        changed = "UTC" not in (zone, fitted) and abs(new - old) == timedelta(hours=1)
+    else:
+        seasons = [pd.Timestamp(last.year, month, 15, 12, tz=zone).utcoffset() for month in (1, 7)]
+        changed = new != old and old in seasons
+    if changed:
+        raise CarnetError(
+            f"The model knows only the fixed offset {fitted}, and {last} looks like the same place "
+            "after a clock change. Fit again with timezone set to the place, such as "
+            f"Europe/Berlin, or set timezone to {fitted} if the pattern ignores clock changes."
+        )
 
 
 def _localize(times: pd.DatetimeIndex, series: np.ndarray | None, zone: str) -> pd.DatetimeIndex:

@@ -126,3 +126,41 @@ def test_new_data_takes_the_models_zone():
             to_panel(data, clock=model.clock)
     with pytest.raises(CarnetError, match="not a known time zone"):
         to_panel(naive, timezone="Berlin")
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+@pytest.mark.parametrize("strays", [["2024-06-01"], ["2024-06-01", "2024-06-02"]])
+def test_a_stray_weekend_does_not_change_business_days(zone, strays):
+    days = pd.bdate_range("2024-01-01", periods=300, tz=zone)
+    panel = to_panel(on(days.union(pd.DatetimeIndex(strays, tz=zone))))
+    assert list(panel.stamps()) == list(days)
+    assert "first 2024-06-01" in panel.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fitted", "zone", "refused"),
+    [
+        ("+02:00", "Europe/Berlin", True),
+        ("+02:00", "+01:00", True),
+        ("UTC", "Europe/London", False),  # still on the model's offset
+        ("+02:00", "UTC", False),
+        ("+02:00", "Asia/Tokyo", False),
+        ("UTC", "Europe/Berlin", False),
+        ("Europe/Berlin", "+02:00", False),
+    ],
+)
+def test_a_fixed_offset_refuses_stamps_from_after_a_clock_change(fitted, zone, refused):
+    data = on(pd.date_range("2024-10-01", periods=900, freq="h", tz=fitted))
+    clock, later = to_panel(data[:400]).clock, data.tz_convert(zone)
+    if refused:
+        with pytest.raises(CarnetError, match="Fit again with timezone"):
+            to_panel(later, clock=clock)
+    panel = to_panel(later, clock=clock, timezone=fitted if refused else None)
+    assert list(panel.stamps()) == list(data.index)
+
+
+@pytest.mark.parametrize("zone", ["Europe/London", "Asia/Jerusalem"])
+def test_offsets_in_text_that_change_after_the_fit_are_refused(zone):
+    data = on(pd.date_range("2024-03-01", periods=900, freq="h", tz=zone).astype(str))
+    with pytest.raises(CarnetError, match="after a clock change"):
+        to_panel(data, clock=to_panel(data[:400]).clock)

@@ -258,3 +258,18 @@ REFUSED = [
 def test_what_cannot_be_read_safely_is_refused(read, content, options, message):
     with pytest.raises(CarnetError, match=message):
         read(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("first", "last"), [(1949, 1960), (1960, 1975), (1995, 2010), (1920, 1939)]
+)
+@pytest.mark.parametrize("layout", ["%b-%y", "%d %b %y"])
+def test_two_digit_years_are_continuous_and_past(read, first, last, layout):
+    months = pd.date_range(f"{first}-01", f"{last}-12", freq="MS", name="date")
+    frame = read(pd.DataFrame({"a": 1.5}, months).to_csv(date_format=layout))
+    assert list(frame.index) == list(months)
+    assert f"Read two-digit years as {first} to {last}." in frame.attrs["notes"]
+
+
+def test_an_unnamed_time_column_is_called_time(read):
+    assert read(CLEAN.rename_axis(None).to_csv()).index.name == "time"
