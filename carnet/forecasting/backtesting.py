@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from carnet.data import Panel, backtest_frame
+from carnet.data.steps import find_clock
 from carnet.errors import CarnetError
 from carnet.forecasting.fitting import contents, masked
 from carnet.forecasting.intervals import Calibration
@@ -30,6 +31,7 @@ class Backtest:
     truth: np.ndarray
     bands: Bands
     scores: Comparison  # beside the seasonal-naive that validation preferred
+    unscored: tuple[str, ...]  # targets that were constant in the fit, or have nothing to compare
     notes: tuple[str, ...]
 
     def frame(self) -> Any:
@@ -43,12 +45,13 @@ class Backtest:
             targets=self.targets.tolist(),
         )
 
-    def coverage(self) -> dict[float, float]:
-        """The share of observed values that each band holds."""
+    def coverage(self) -> dict[float, float | None]:
+        """The share of observed values that each band holds, or None if no value has a band."""
         shares = {}
         for level, (low, high) in self.bands.items():
             scored = int((~np.isnan(self.truth - low)).sum())
-            shares[level] = int(((low <= self.truth) & (self.truth <= high)).sum()) / max(scored, 1)
+            held = int(((low <= self.truth) & (self.truth <= high)).sum())
+            shares[level] = held / scored if scored else None
         return shares
 
 
@@ -69,11 +72,28 @@ def split(
             f"The backtest's windows cover {rows - first:,} rows, and the data has {rows:,}. "
             "Use a smaller n_windows, step_size or horizon."
         )
+    _check_clock(panel, first)
     check_windows(n_windows, horizon, len(settings.target_names() or panel.channels))
     origins = first + step_size * np.arange(n_windows)
     if settings.parallel != "off":
         ranks.agree(data=contents(panel), windows=origins)
     return replace(panel, values=panel.values[:first]), origins
+
+
+def _check_clock(panel: Panel, rows: int) -> None:
+    """Refuse a step that the stamps of the first `rows` would not have given by themselves."""
+    if (clock := panel.clock) is None or panel.given is None:
+        return
+    cutoff = clock.instants(np.array([panel.first + rows - 1]))[0]
+    known = np.unique(panel.given[panel.given <= cutoff + clock.slack])
+    if len(known) > 1:
+        past = find_clock(known, clock.timezone, calendar=clock.unit != "count")
+        if (past.step, past.weekdays) != (clock.step, clock.weekdays):
+            change = "weekdays" if past.step == clock.step else f"step ({past.step}, {clock.step})"
+            raise CarnetError(
+                f"The rows up to the first cutoff, {panel.stamps(np.array([rows - 1]))[0]}, and "
+                f"the data as a whole differ in their {change}. Resample the data to one grid."
+            )
 
 
 def backtest(state: State, panel: Panel, origins: np.ndarray, levels: Sequence[float]) -> Backtest:
@@ -86,16 +106,26 @@ def backtest(state: State, panel: Panel, origins: np.ndarray, levels: Sequence[f
     )
     own = history.forecast(model, origins)
     values = history.whole(own)
-    widths = _rolling_widths(state, history, origins, levels) if levels else {}
-    bands = make_bands(model, values, widths)
+    bands: Bands = {}
+    if levels:
+        floors, moved = (
+            history.whole(each(model, origins)[:, history.targets].astype(float))
+            for each in (history.floors, history.moved)
+        )
+        widths = _rolling_widths(state, history, origins, levels)
+        bands = make_bands(model, values, widths, floors, moved > 0)
+    truth = history.whole(history.truth(model, origins))
+    constant = model.scaler.deviation[model.targets] == 0
+    unscored = model.targets[constant | np.isnan(values - truth).all((0, 1))]
     return Backtest(
         panel=panel,
         targets=model.targets,
         origins=origins,
         values=values,
-        truth=history.whole(history.truth(model, origins)),
+        truth=truth,
         bands=bands,
         scores=history.compare(model, origins, own, state.validation.naive_period),
+        unscored=tuple(panel.channels[each] for each in unscored),
         notes=(*panel.notes, *gap_notes(model, panel.channels, values, bands)),
     )
 

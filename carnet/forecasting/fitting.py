@@ -136,7 +136,11 @@ def fit(job: Job, checkpoint: Path | None = None) -> State:
     return State(
         model=model,
         recent=replace(
-            panel, values=panel.values[skipped:].copy(), first=panel.first + skipped, notes=()
+            panel,
+            values=panel.values[skipped:].copy(),
+            first=panel.first + skipped,
+            notes=(),
+            given=None,
         ),
         filled=parallel.whole_array(history.filled[skipped:].copy()),
         held_out=panel.first + job.training_rows,

@@ -1,6 +1,8 @@
 """The model file: one safetensors file with versioned JSON metadata. See docs/model-file.md."""
 
 import json
+import math
+import zlib
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -53,16 +55,18 @@ def save(path: Path, settings: Settings, state: State) -> None:
             tensors[f"members.{index}.{name}"] = weight.to("cpu", copy=True).contiguous()
     header = {
         "version": VERSION,
+        "checksum": _checksum(tensors),
         "settings": {k: v for k, v in settings.as_dict().items() if k not in _NOT_IN_HEADER},
         "has_targets": settings.targets is not None,
         "members": [asdict(member.config) for member in model.members],
         "clock": recent.clock and recent.clock.to_dict(),
         "form": form,
+        "missing": recent.missing,
         "first": recent.first,
         "held_out": state.held_out,
         "sampling": asdict(state.sampling),
         "levels": state.calibration.levels,
-        "validation": asdict(state.validation),
+        "validation": {k: None if math.isnan(v) else v for k, v in vars(state.validation).items()},
         "candidates": [asdict(candidate) for candidate in state.candidates],
     }
     with replacing(path) as temporary:
@@ -85,6 +89,8 @@ def load(path: Path, backend: Any = "auto") -> tuple[Settings, State]:
                 )
             # Copied, so that the model outlives any change to the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if header["checksum"] != _checksum(tensors) or not header["members"]:
+            raise ValueError("The tensors are not those that were saved.")
         state = _read_state(header, tensors, backend)
         settings = Settings(**header["settings"], backend=backend)
         if header["has_targets"]:
@@ -110,6 +116,14 @@ def install(settings: Settings, state: State) -> State:
     return replace(state, model=replace(state.model, parallel=parallel))
 
 
+def _checksum(tensors: dict[str, torch.Tensor]) -> int:
+    """The CRC-32 of the tensors' bytes, in the order of their names."""
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].numpy().data, checksum)
+    return checksum
+
+
 def _read_state(header: dict[str, Any], tensors: dict[str, torch.Tensor], backend: str) -> State:
     def under(prefix: str) -> dict[str, torch.Tensor]:
         return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
@@ -124,6 +138,9 @@ def _read_state(header: dict[str, Any], tensors: dict[str, torch.Tensor], backen
 
     names = json.loads(array("names").tobytes())
     filled = array("recent.filled")
+    scores: dict[str, Any] = {
+        k: math.nan if v is None else v for k, v in header["validation"].items()
+    }
     return State(
         model=Model(
             members=[read_member(index) for index in range(len(header["members"]))],
@@ -137,6 +154,7 @@ def _read_state(header: dict[str, Any], tensors: dict[str, torch.Tensor], backen
             clock=header["clock"] and Clock.from_dict(header["clock"]),
             first=header["first"],
             form=_join_form(header["form"], names["labels"]),
+            missing=tuple(header["missing"]),
         ),
         filled=filled,
         held_out=header["held_out"],
@@ -144,7 +162,7 @@ def _read_state(header: dict[str, Any], tensors: dict[str, torch.Tensor], backen
         calibration=Calibration(
             array("calibration.widths"), array("calibration.counts"), tuple(header["levels"])
         ),
-        validation=Comparison(**header["validation"]),
+        validation=Comparison(**scores),
         candidates=[
             Candidate(**{**each, "history": [Epoch(**epoch) for epoch in each["history"]]})
             for each in header["candidates"]

@@ -1,5 +1,6 @@
 """The yardstick: seasonal-naive forecasts, and errors beside theirs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Comparison:
-    """Standardised errors of the model and of seasonal-naive, over the same cells."""
+    """Standardised errors of the model and of seasonal-naive, on the same cells (NaN if none)."""
 
     mse: float
     mae: float
@@ -31,7 +32,7 @@ class Comparison:
             sizes = np.abs(each[scored])
             sums += [float(sizes @ sizes), float(sizes.sum())]
         cells, *sums = total(sums)
-        mse, mae, naive_mse, naive_mae = (each / max(cells, 1) for each in sums)
+        mse, mae, naive_mse, naive_mae = (each / cells if cells else math.nan for each in sums)
         return cls(mse, mae, naive_mse, naive_mae, period)
 
 

@@ -29,6 +29,7 @@ def place(
             clock=recent.clock,
             channels=recent.channels,
             markers=state.model.markers,
+            missing=recent.missing,
         )
 
     tail, filled = read(rows)

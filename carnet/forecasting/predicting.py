@@ -18,6 +18,7 @@ from carnet.forecasting.state import Model, State
 from carnet.model.predictor import Predictor
 
 Bands = dict[float, tuple[np.ndarray, np.ndarray]]  # level -> (low, high)
+_ENOUGH_ERRORS = 100  # a new sample may be smaller than the old one only from this size on
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,16 @@ class Engine:
         phase = phase.to(self.device)
         each = torch.cat([member(x[:, -lookback:], phase) for member, lookback in self.members])
         mean = model.parallel.whole_array(each.cpu().numpy().mean(0))
-        values = model.scaler.restore(mean, filled[-1])
+        floor = model.scaler.floor_after(tail.values)
+        values = model.scaler.restore(mean, filled[-1], floor)
         values[:, np.isnan(tail.values[-lookbacks[0] :]).all(0)] = np.nan
         values = values[:, model.targets]
 
-        widths = {level: state.calibration.width(level) for level in levels}
-        bands = make_bands(model, values, widths)
+        bands: Bands = {}
+        if levels:
+            widths = {level: state.calibration.width(level) for level in levels}
+            moved = np.logical_or.reduce(model.scaler.moved(tail.values))
+            bands = make_bands(model, values, widths, floor[model.targets], moved[model.targets])
         notes = (*tail.notes, *gap_notes(model, tail.channels, values, bands))
         return Forecast(tail, model.targets, values, bands, notes)
 
@@ -103,10 +108,13 @@ def recalibrate(state: State, data: Any, timezone: str | None, start: int | None
     # Errors on rows that the model was trained on would be too small.
     first = max(model.lookbacks[-1], state.held_out - tail.first)
     origins = sampling.origins(first, len(tail) - model.horizon)
-    if not len(origins):
+    least = min(max(int(state.calibration.counts.max()), 1), _ENOUGH_ERRORS)
+    if len(origins) < least:
+        more = sampling.stride * (least - 1)
         raise CarnetError(
-            f"Recalibrating needs at least {needed:,} rows, the last {model.horizon:,} of them "
-            "later than the rows that the model was trained on. Give more recent history."
+            f"Recalibrating needs at least {needed + more:,} rows, the last "
+            f"{model.horizon + more:,} of them later than the rows that the model was trained on. "
+            "Give more recent history."
         )
     model.check_ranks()
     model.parallel.agree(data=contents(tail))
@@ -114,15 +122,30 @@ def recalibrate(state: State, data: Any, timezone: str | None, start: int | None
         tail, model.scaler, model.targets, model.horizon, model.device, model.parallel, filled
     )
     errors = history.errors(model, origins, history.forecast(model, origins))
-    return replace(state, calibration=history.calibration(errors))
+    calibration = history.calibration(errors)
+    if 2 * calibration.counts.max() < least:
+        raise CarnetError(
+            "The latest rows are mostly empty, so they show too few errors to recalibrate on. "
+            "Give more complete history."
+        )
+    return replace(state, calibration=calibration)
 
 
-def make_bands(model: Model, values: np.ndarray, widths: dict[float, np.ndarray]) -> Bands:
-    """The bands around `values`, from each level's standardised half-widths."""
+def make_bands(
+    model: Model,
+    values: np.ndarray,
+    widths: dict[float, np.ndarray],
+    floor: np.ndarray,
+    moved: np.ndarray,
+) -> Bands:
+    """The bands around `values` [..., horizon, targets], from each level's standardised widths.
+
+    `floor` and `moved` are [..., targets]. A constant's errors of 0 say nothing once it has moved.
+    """
     bands = {}
     for level, width in widths.items():
-        reach = width * model.unit
-        bands[level] = np.maximum(values - reach, model.scaler.floor[model.targets]), values + reach
+        reach = np.where(moved[..., None, :] & (width == 0), np.nan, width * model.unit)
+        bands[level] = np.maximum(values - reach, floor[..., None, :]), values + reach
     return bands
 
 
@@ -130,10 +153,14 @@ def gap_notes(model: Model, channels: Sequence[str], values: np.ndarray, bands: 
     """Name the targets whose forecasts or bands [..., targets] were left empty, and say why."""
     empty = np.isnan(values)
     gaps = {f"the forecast of {{}} empty: no value in the last {model.lookbacks[0]:,} rows": empty}
+    constant = model.scaler.deviation[model.targets] == 0
     for level, (low, _) in bands.items():
-        gaps[f"the {level:g}% band of {{}} empty: too few past errors"] = np.isnan(low) & ~empty
+        gap, band = np.isnan(low) & ~empty, f"the {level:g}% band of {{}} empty"
+        gaps[f"{band}: too few past errors"] = gap & ~constant
+        gaps[f"{band}: constant or empty in the fit, so its errors are unknown"] = gap & constant
     notes = []
     for text, gap in gaps.items():
-        if len(which := model.targets[gap.reshape(-1, gap.shape[-1]).any(0)]):
+        if gap.any():
+            which = model.targets[gap.reshape(-1, gap.shape[-1]).any(0)]
             notes.append(f"Left {text.format(listed(channels[each] for each in which))}.")
     return notes

@@ -25,6 +25,7 @@ class History:
     values: np.ndarray  # [rows, channels], NaN where missing
     filled: np.ndarray
     seen: np.ndarray  # [rows + 1, channels]: how many observations lie before each row
+    negatives: np.ndarray  # the same count of clearly negative values
     windows: Windows  # with no origins yet
     scaler: Scaler
     targets: np.ndarray  # their columns here
@@ -59,7 +60,8 @@ class History:
             horizon=horizon,
             parallel=parallel,
         )
-        return cls(values, filled, _seen_before(~np.isnan(values)), windows, scaler, targets, own)
+        seen, negatives = _seen_before(~np.isnan(values)), _seen_before(scaler.negative(values))
+        return cls(values, filled, seen, negatives, windows, scaler, targets, own)
 
     def whole(self, part: np.ndarray) -> np.ndarray:
         """[..., all targets], from each rank's `part` for its own."""
@@ -78,6 +80,15 @@ class History:
         rows = origins[:, None] + np.arange(model.horizon)
         return self.values[rows[..., None], self.targets]
 
+    def floors(self, model: Model, origins: np.ndarray) -> np.ndarray:
+        """`Scaler.floor_after` each origin's look-back: [origins, channels]."""
+        lifted = _lately(self.negatives, origins, model.lookbacks[-1])
+        return np.where(lifted, -np.inf, self.scaler.floor)
+
+    def moved(self, model: Model, origins: np.ndarray) -> np.ndarray:
+        """Whether a constant channel has moved in each origin's look-back: [origins, channels]."""
+        return _lately(_seen_before(self.scaler.moved(self.values)), origins, model.lookbacks[-1])
+
     def forecast(self, model: Model, origins: np.ndarray) -> np.ndarray:
         """The forecast at each origin [origins, horizon, targets], as `predict` would give it."""
         parallel = self.windows.parallel
@@ -86,8 +97,9 @@ class History:
         for where, forecast in forecasts(members, self.at(origins)):
             which = where.cpu().numpy()
             rows = origins[which]
-            restored = self.scaler.restore(forecast.cpu().numpy(), self.filled[rows - 1])
-            blind = self.seen[rows] == self.seen[rows - model.lookbacks[0]]
+            floors = self.floors(model, rows)
+            restored = self.scaler.restore(forecast.cpu().numpy(), self.filled[rows - 1], floors)
+            blind = ~_lately(self.seen, rows, model.lookbacks[0])
             result[which] = np.where(blind[:, None], np.nan, restored)[..., self.targets]
         if parallel.by_batch:  # each rank has filled in its own windows
             parallel.total(torch.from_numpy(result))
@@ -115,6 +127,11 @@ class History:
         seen = _seen_before(self.windows.parallel.over_channels(observed).numpy() > 0)
         origins = np.arange(first, end - self.windows.horizon + 1)
         return origins[seen[origins + self.windows.horizon] > seen[origins]]
+
+
+def _lately(counts: np.ndarray, origins: np.ndarray, rows: int) -> np.ndarray:
+    """Whether the running `counts` grew in the `rows` before each origin."""
+    return counts[origins] > counts[origins - rows]
 
 
 def _seen_before(observed: np.ndarray) -> np.ndarray:

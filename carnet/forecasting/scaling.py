@@ -6,6 +6,8 @@ import numpy as np
 
 # In deviations. One absurd reading must not overflow float32 and reach every channel via the core.
 LIMIT = 1e6
+# In deviations: how far below zero a reading may be and still count as zero.
+NEGLIGIBLE = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,23 @@ class Scaler:
         mean[idle], deviation[idle] = _moments(values[:, idle])
         # A series that merely falls towards zero spends too little time there to count.
         lingers = (values < 0.1 * deviation).sum(0) > 0.05 * (~np.isnan(values)).sum(0)
-        rests = (np.fmin.reduce(values) >= 0) & (lingers | ((values == 0).sum(0) > 1))
+        positive = np.fmin.reduce(values) >= -NEGLIGIBLE * deviation
+        rests = positive & (lingers | ((values == 0).sum(0) > 1))
         return cls(mean, deviation, np.where(rests, 0, -np.inf))
+
+    def negative(self, values: np.ndarray) -> np.ndarray:
+        """Which of `values` [..., channels] lie clearly below zero."""
+        return values < -NEGLIGIBLE * self.deviation
+
+    def moved(self, values: np.ndarray) -> np.ndarray:
+        """Which of `values` [..., channels] differ from a channel's constant."""
+        if self.deviation.all():
+            return np.zeros(values.shape, bool)
+        return (self.deviation == 0) & (np.abs(values - self.mean) > 0)
+
+    def floor_after(self, window: np.ndarray) -> np.ndarray:
+        """The floor for a forecast from `window` [rows, channels]. A negative value lifts it."""
+        return np.where(self.negative(np.fmin.reduce(window)), -np.inf, self.floor)
 
     def standardise(self, values: np.ndarray) -> np.ndarray:
         """`values` [..., channels] as float32, with NaN where missing."""
@@ -43,10 +60,10 @@ class Scaler:
         scaled[np.isnan(scaled)] = 0
         return scaled
 
-    def restore(self, forecast: np.ndarray, latest: np.ndarray) -> np.ndarray:
+    def restore(self, forecast: np.ndarray, latest: np.ndarray, floor: np.ndarray) -> np.ndarray:
         """`forecast` [..., horizon, channels] in the data's units. `latest` is the row before."""
         centre = np.where(self.deviation > 0, self.mean, latest)[..., None, :]
-        return np.maximum(forecast * self.deviation + centre, self.floor)
+        return np.maximum(forecast * self.deviation + centre, floor[..., None, :])
 
 
 def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
@@ -11,6 +11,7 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ from carnet.data import MARKERS, Clock
 from carnet.data.clock import DAY
 from carnet.errors import CarnetError
 from carnet.forecasting.forecaster import Forecaster
-from carnet.forecasting.scaling import LIMIT
+from carnet.forecasting.scaling import LIMIT, NEGLIGIBLE
 from carnet.forecasting.state import Model, State
 from carnet.integrations.extras import needs
 from carnet.training.atomic import replacing
@@ -37,14 +38,17 @@ class Graph(nn.Module):
     The networks run in float32, and all that touches the data's own units in float64.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, missing: Sequence[str] = ()) -> None:
         super().__init__()
         self.members = nn.ModuleList(deepcopy(member).cpu() for member in model.members)
         self.shortest = model.lookbacks[0]
         self.mean = nn.Buffer(torch.tensor(model.scaler.mean))
         self.deviation = nn.Buffer(torch.tensor(model.scaler.deviation))
         self.floor = nn.Buffer(torch.tensor(model.scaler.floor))
-        self.markers = nn.Buffer(torch.tensor(np.where(model.markers, MARKERS, np.nan).T))
+        self.negative = nn.Buffer(torch.tensor(-NEGLIGIBLE * model.scaler.deviation))
+        own = [np.full(len(model.markers), pd.to_numeric(m, errors="coerce")) for m in missing]
+        markers = np.vstack([np.where(model.markers, MARKERS, np.nan).T, *own])
+        self.markers = nn.Buffer(torch.tensor(markers))
         self.targets = nn.Buffer(torch.tensor(model.targets))
 
     def forward(self, values: Tensor, phase: Tensor) -> Tensor:
@@ -61,7 +65,9 @@ class Graph(nn.Module):
         centre = self.mean.where(moves, filled[:, -1:])
         forecast = (total / len(members)).double() * self.deviation + centre
         observed = seen[:, -self.shortest :].any(1, keepdim=True)
-        return forecast.maximum(self.floor).where(observed, torch.nan).index_select(2, self.targets)
+        lifted = (filled < self.negative).any(1, keepdim=True)
+        forecast = forecast.where(lifted, forecast.maximum(self.floor))
+        return forecast.where(observed, torch.nan).index_select(2, self.targets)
 
 
 def forward_fill(values: Tensor) -> Tensor:
@@ -85,7 +91,7 @@ def export(forecaster: Forecaster, path: str | PathLike[str]) -> None:
     values = torch.zeros(2, forecaster.lookback_, len(state.recent.channels), dtype=torch.float64)
     with replacing(path) as temporary, _quiet():
         program: Any = torch.onnx.export(
-            Graph(state.model).eval(),
+            Graph(state.model, state.recent.missing).eval(),
             (values, torch.zeros(2, dtype=torch.int64)),
             input_names=["values", "phase"],
             output_names=["forecast"],

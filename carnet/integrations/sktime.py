@@ -12,6 +12,7 @@ from carnet.data import Form, Panel
 from carnet.data.frames import frame_to_panel
 from carnet.data.steps import find_clock
 from carnet.errors import CarnetError
+from carnet.forecasting.fitting import masked
 from carnet.forecasting.forecaster import Forecaster
 from carnet.forecasting.intervals import check_support
 from carnet.forecasting.settings import Settings
@@ -104,7 +105,9 @@ class CARNetForecaster(BaseForecaster):
         except CarnetError as error:  # sktime expects an answer, and this is the conformal one
             warnings.warn(f"The interval is unbounded. {error}", stacklevel=2)
             bounds = self._forecast(fh).to_numpy()[..., None] + [-np.inf, np.inf]
-            return np.maximum(bounds, state.model.scaler.floor[state.model.targets, None])
+            window = masked(self._past(), state.model.markers).values[-self.forecaster_.lookback_ :]
+            floor = state.model.scaler.floor_after(window)
+            return np.maximum(bounds, floor[state.model.targets, None])
         if level == 0:
             return self._forecast(fh).to_numpy()[..., None].repeat(2, axis=2)
         return self._forecast(fh, max(level, 1)).to_numpy().reshape(len(fh), -1, 3)[..., 1:]

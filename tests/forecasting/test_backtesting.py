@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
@@ -80,3 +81,29 @@ def test_seasonal_naive_repeats_the_last_period():
 def test_model_and_naive_are_scored_on_the_same_cells():
     errors, naive = np.array([1, np.nan, 6]), np.array([-2, 9, np.nan])
     assert Comparison.of(errors, naive, 24) == Comparison(1, 1, 4, 2, 24)
+
+
+@pytest.mark.filterwarnings("ignore:Left the 80% band")
+def test_floors_and_empty_bands_are_those_of_predict(series, tiny):
+    data = series()
+    data["a"], data["b"] = (data["a"] - 10).clip(lower=0), 1.0
+    data.iloc[590:, :2] -= 50
+    result = tiny().cross_validation(data, n_windows=2, level=80)
+    model = tiny().fit(data[:588])
+    for end in (588, 594):
+        expected = model.recalibrate(data[:end]).predict(data[:end], level=80)
+        window = result.loc[expected.index, expected.columns]
+        np.testing.assert_allclose(window, expected, rtol=1e-6, atol=1e-6)
+    assert result["a-lo-80"].iloc[:6].min() == 0
+    assert result["a"].iloc[6:].min() < -1
+    assert result["b-lo-80"].isna().tolist() == [False] * 6 + [True] * 6
+
+
+def test_later_rows_never_decide_the_step(series, tiny):
+    data = series(300, freq="B")
+    saturdays = series(6, start=data.index[-40], freq="W-SAT")
+    with pytest.warns(UserWarning, match="1 timestamp between steps"):
+        result = tiny().cross_validation(pd.concat([data, saturdays[:1]]))
+    assert_frame_equal(result, tiny().cross_validation(data))
+    with pytest.raises(CarnetError, match="differ in their weekdays"):
+        tiny().cross_validation(pd.concat([data, saturdays]))

@@ -71,3 +71,12 @@ def test_recalibrating_never_uses_the_rows_trained_on(series, fitted):
     np.testing.assert_allclose(model.predict(level=80), fitted.predict(level=80), rtol=1e-6)
     with pytest.raises(CarnetError, match="later than the rows that the model was trained on"):
         model.recalibrate(series().iloc[:400])
+
+
+def test_recalibrating_on_too_little_is_refused_and_keeps_the_old_sample(series, fitted):
+    model, hollow = copy.deepcopy(fitted), series(3000)
+    hollow.iloc[600:-3] = np.nan
+    for data in (series(1000)[-31:], hollow):
+        with pytest.raises(CarnetError, match="Give more"):
+            model.recalibrate(data)
+    assert model.predict(level=80).equals(fitted.predict(level=80))

@@ -130,3 +130,21 @@ def test_a_model_saved_on_a_gpu_agrees_on_a_cpu(series, tiny, tmp_path):
     model.save(tmp_path / "model")
     difference = Forecaster.load(tmp_path / "model", device="cpu").predict() - model.predict()
     assert (difference.abs() < 1e-3 * series().std()).all(axis=None)
+
+
+def test_zeroed_bytes_and_an_empty_list_of_members_are_refused(path):
+    tensors, fields = {name: each.clone() for name, each in load_file(path).items()}, header(path)
+    content = bytearray(path.read_bytes())
+    content[-8000:-7900] = bytes(100)
+    path.write_bytes(content)
+    with pytest.raises(CarnetError, match="damaged"):
+        Forecaster.load(path)
+    save_file(tensors, path, {"carnet": json.dumps({**fields, "members": []})})
+    with pytest.raises(CarnetError, match="damaged"):
+        Forecaster.load(path)
+
+
+def test_a_model_with_no_validation_score_has_none_after_loading(tiny, tmp_path):
+    tiny(epochs=1).fit(np.full((100, 1), 3.0)).save(tmp_path / "model")
+    assert header(tmp_path / "model")["validation"]["mse"] is None
+    assert np.isnan(Forecaster.load(tmp_path / "model").validation_.mse)

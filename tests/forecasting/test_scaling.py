@@ -90,3 +90,22 @@ def test_missing_cells_count_in_neither_loss_nor_score(series, tiny):
     assert (windows == data.iloc[-90:].count().to_numpy()).all()
     best = min(epoch["val_mse"] for epoch in model.history_)
     assert best == pytest.approx(model.validation_.mse, rel=1e-4)
+
+
+def test_negative_values_in_the_look_back_lift_the_floor(model, awkward):
+    result = model.predict(awkward.assign(solar=awkward["solar"] - 50), level=80)
+    assert (result["solar-hi-80"] < -45).all()
+    assert (result["solar-lo-80"] < result["solar"]).all()
+
+
+def test_a_negligible_negative_value_neither_removes_nor_lifts_the_floor(model, awkward):
+    data = awkward.copy()
+    data.loc[data.index[-5], "solar"] = -1e-4
+    assert Scaler.fit(data[["solar"]].to_numpy(), 500).floor == 0
+    assert model.predict(data, level=80)["solar-lo-80"].min() == 0
+
+
+def test_a_constant_channel_that_moves_gets_no_band_and_is_named(model, awkward):
+    with pytest.warns(UserWarning, match="80% band of 'constant' empty: constant"):
+        result = model.predict(awkward.assign(constant=awkward["plain"]), level=80)
+    assert list(result.columns[result.isna().any()]) == ["constant-lo-80", "constant-hi-80"]

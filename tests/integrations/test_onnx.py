@@ -39,6 +39,7 @@ def forecaster(frame, small):
     members = [first, seeded(lambda: CARNet(config), 0).eval()]
     for member in members:
         member.cycle.data.normal_(generator=torch.Generator().manual_seed(0))
+    state = replace(state, recent=replace(state.recent, missing=("-77", "none")))
     return forecaster._adopt(replace(state, model=replace(state.model, members=members)))
 
 
@@ -69,9 +70,12 @@ def test_agrees_with_predict_at_every_scale(exported, forecaster, frame, batch):
     assert forecast[-1, :, TARGETS.index("constant")].tolist() == [batch - 1] * 6
 
 
-def test_a_floor_holds(exported, forecaster, frame):
-    forecast = compare(exported, forecaster, [frame[:24].assign(solar=-5.0)])
-    assert (forecast[..., TARGETS.index("solar")] == 0).all()
+def test_a_floor_holds_until_a_value_is_clearly_negative(exported, forecaster, frame):
+    lowest = []
+    for value in (-0.001, -0.1):
+        windows = [frame[:24].assign(solar=[value, *100 * spike]) for spike in np.eye(23)]
+        lowest.append(compare(exported, forecaster, windows)[..., TARGETS.index("solar")].min())
+    assert lowest[1] < lowest[0] == 0
 
 
 def test_missing_and_absurd_values_are_read_as_predict_reads_them(exported, forecaster, frame):
@@ -80,6 +84,7 @@ def test_missing_and_absurd_values_are_read_as_predict_reads_them(exported, fore
     windows[0].iloc[:5, 3] = np.nan
     windows[1].iloc[-1] = [np.nan, -999, -9999, np.inf, -200, -np.inf, np.nan]
     windows[2].iloc[-10:, 2] = np.nan
+    windows[3].iloc[-2, 2] = -77
     windows[3].iloc[3, 0] = 1e300
     forecast = compare(exported, forecaster, windows)
     assert np.argwhere(np.isnan(forecast).any(1)).tolist() == [[2, TARGETS.index("huge")]]
