@@ -1,5 +1,6 @@
 """The `carnet` command. Commands import torch and pandas only when they run."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ INTERRUPTED = 130  # the shell's status for Ctrl-C, which typer also exits with
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and turn what the user can mend into a sentence with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(arguments, prog_name="carnet")
     except SystemExit as stop:

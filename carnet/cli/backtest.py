@@ -1,6 +1,7 @@
 """`carnet backtest`: how well the forecaster would have done on the end of a file."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from carnet.cli.options import File, Levels, Reading, ValSize, expanded, on_ranks
+from carnet.errors import CarnetError
 from carnet.forecasting.settings import Settings
 
 
@@ -35,6 +37,7 @@ def backtest(
     One model is fitted on the rows before the first cutoff. Errors are standardised.
     """
     from carnet.cli import report, steps
+    from carnet.data.notes import listed
     from carnet.forecasting import backtesting
     from carnet.training import ranks
 
@@ -46,6 +49,16 @@ def backtest(
     if ranks.rank():
         return
     report.notes(result.notes, told=job.panel.notes)
+    if out:
+        steps.write(result.frame(), out)
+    cause = "constant in the fit, or with no value to compare in the tested rows"
+    if math.isnan(result.scores.mse):
+        raise CarnetError(
+            f"Nothing can be scored: every target ({listed(result.unscored or panel.channels)}) is "
+            f"{cause}. Test other rows with --n-windows, or remove empty rows from the end."
+        )
+    if result.unscored:
+        report.say("Note", f"Left {listed(result.unscored)} out of the scores: {cause}.")
 
     first, last = panel.stamps(origins[[0, -1]] - 1)
     coverage = {f"{each:g}": share for each, share in result.coverage().items()}
@@ -57,6 +70,5 @@ def backtest(
         print(f"{len(origins):,} windows, with cutoffs from {first} to {last}")
         print(report.comparison(result.scores))
         for each, share in coverage.items():
-            print(f"The {each}% interval held {share:.1%} of the values")
-    if out:
-        steps.write(result.frame(), out)
+            held = "met no value" if share is None else f"held {share:.1%} of the values"
+            print(f"The {each}% interval {held}")

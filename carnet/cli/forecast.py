@@ -1,13 +1,12 @@
 """`carnet forecast`, `fit` and `predict`."""
 
-import shutil
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from carnet.cli.options import File, Levels, Out, Plot, Reading, ValSize, expanded, on_ranks
-from carnet.cli.outputs import check_outputs
+from carnet.cli.outputs import check_outputs, clear_checkpoint
 from carnet.forecasting.settings import Settings
 
 
@@ -61,14 +60,14 @@ def fit(
     checkpoint = out.with_name(f"{out.name}.carnet-checkpoint")
     if writes and checkpoint.exists() and not resume:
         report.say("Note", "Starting afresh, since --resume was not given.")
-        shutil.rmtree(checkpoint)
+        clear_checkpoint(checkpoint)
     if resume and not checkpoint.exists():
         report.say("Note", "There is no checkpoint to resume, so training starts at epoch 1.")
     report.say("Checkpoint", f"{checkpoint}; if the run stops, repeat it with --resume")
     state = steps.train(job, checkpoint)
     if writes:
         modelfile.save(out, settings, state)
-        shutil.rmtree(checkpoint)
+        clear_checkpoint(checkpoint)
         report.say("Wrote", out)
 
 

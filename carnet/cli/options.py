@@ -23,7 +23,8 @@ Plot = Annotated[
     Path | None, Option(help="Draw history, forecast, band and cycle to this PNG, SVG or PDF.")
 ]
 ValSize = Annotated[
-    int | None, Option(help="Rows held out to validate and calibrate on. Without it, about 15%.")
+    float | None,
+    Option(help="Rows, or a share, held out to validate and calibrate on. Without it, about 15%."),
 ]
 
 

@@ -1,8 +1,11 @@
-"""Check where a command will write before it does any work."""
+"""Check where a command will write before it does any work, and clear up after it."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from carnet.errors import CarnetError
 
@@ -11,6 +14,8 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> Non
     """Refuse an output that cannot be written, or that would replace an input or another output."""
     taken = [path.expanduser() for path in inputs]
     for path in filter(None, outputs):
+        with suppress(FileNotFoundError):
+            path.stat()  # a loop of links, or too long a name, gets the system's own error
         if any(_same(path, other) for other in taken):
             raise CarnetError(
                 f"{path} is already an input or output of this run. Write to another path."
@@ -20,12 +25,34 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> Non
             raise CarnetError(f"{path} is a folder or a device. Give the name of a file.")
         if not folder.is_dir():
             raise CarnetError(f"{path} cannot be written: there is no folder {folder}. Create it.")
-        if not all(os.access(each, os.W_OK) for each in (folder, path) if each.exists()):
+        if path.exists() and not os.access(path, os.W_OK):
             raise CarnetError(f"{path} cannot be written: no permission. Write to another path.")
+        try:
+            with TemporaryDirectory(prefix=".carnet-", dir=folder) as trial:
+                (Path(trial) / path.name).touch()
+        except OSError as error:
+            raise CarnetError(
+                f"{path} cannot be written: its folder takes no new file ({error.strerror}). "
+                "Write to another path."
+            ) from error
         taken.append(path)
+
+
+def clear_checkpoint(folder: Path) -> None:
+    """Delete what training wrote to `folder`, and the folder too if that was all."""
+    from carnet.training.recipes import ALONE, PAPER, VARIATIONS
+
+    names = "|".join(re.escape(each.name) for each in (PAPER, ALONE, *VARIATIONS))
+    folders = [*folder.glob(".carnet-*/"), folder]  # a killed run may leave a half-written file
+    for each in folders:
+        for file in list(each.iterdir()):
+            if re.fullmatch(rf"({names})-\d+(-raw)?\.safetensors", file.name):
+                file.unlink()
+        with suppress(OSError):
+            each.rmdir()
 
 
 def _same(path: Path, other: Path) -> bool:
     if path.exists() and other.exists():
         return path.samefile(other)
-    return path.resolve() == other.resolve()
+    return os.path.realpath(path) == os.path.realpath(other)

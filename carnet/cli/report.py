@@ -54,11 +54,17 @@ def fitted(state: State) -> None:
     width, lookback = state.model.members[0].config.d_model, state.model.lookbacks[-1]
     say("Model", f"look-back {lookback}, width {width}, the mean of: {kept}")
     say("Validation", comparison(state.validation))
+    targets = state.model.targets
+    if len(constant := targets[state.model.scaler.deviation[targets] == 0]):
+        names = listed(state.recent.channels[each] for each in constant)
+        say("Note", f"Left {names} out of the validation error: constant or empty in the fit.")
     if state.validation.mse > state.validation.naive_mse:
         say("Note", "Seasonal-naive did better than the model on the held-out rows.")
 
 
 def comparison(scores: Comparison) -> str:
+    if np.isnan(scores.mse):
+        return "no value could be scored"
     return (
         f"MSE {scores.mse:.4g} and MAE {scores.mae:.4g}, standardised; seasonal-naive "
         f"({counted(scores.naive_period, 'step')}) has {scores.naive_mse:.4g} and "

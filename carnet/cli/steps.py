@@ -41,6 +41,7 @@ def read(file: Path, reading: Reading, settings: Settings, like: State | None = 
         options["time_column"] = reading.time_column[0]
     if like:
         options |= {"clock": like.recent.clock, "channels": like.recent.channels}
+        options["missing"] = [*like.recent.missing, *(reading.missing or ())]
     panel = data.read_panel(file, **options)
     report.data(panel)
     if settings.targets:  # --targets a,b means two, unless a channel has that very name
@@ -50,8 +51,10 @@ def read(file: Path, reading: Reading, settings: Settings, like: State | None = 
 
 
 def prepare(
-    settings: Settings, panel: data.Panel, val_size: int | None, levels: Sequence[float] = ()
+    settings: Settings, panel: data.Panel, val_size: float | None, levels: Sequence[float] = ()
 ) -> fitting.Job:
+    if val_size is not None and val_size.is_integer():
+        val_size = int(val_size)
     job = fitting.prepare(settings, panel, val_size, levels)
     report.notes(job.panel.notes, told=panel.notes)
     report.plan(job)

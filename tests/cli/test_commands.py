@@ -104,6 +104,7 @@ def test_the_demo_says_that_it_is_synthetic_and_writes_no_file(carnet, table):
         ("fit load.csv --out ./load.csv", "already an input"),
         ("backtest load.csv --out load.csv", "already an input"),
         ("fit load.csv --out nowhere/model", "no folder"),
+        ("forecast load.csv --out /proc/next.csv", "cannot be written"),
         ("fit load.csv --out .", "is a folder"),
         ("forecast load.csv --plot nowhere/plot.png", "no folder"),
         ("forecast load.csv --plot plot.csv", "image format"),
@@ -160,3 +161,67 @@ def test_a_stopped_fit_resumes_to_the_weights_of_an_unbroken_one(carnet, table, 
     assert carnet(f"{line} unbroken")[0] == 0
     torch.testing.assert_close(load_file("model"), load_file("unbroken"), rtol=0, atol=0)
     assert not checkpoint.exists()
+
+
+def test_a_backtest_names_what_it_cannot_score_and_never_scores_nothing(carnet, table):
+    table.iloc[:500, 0] = 0
+    table.to_csv("load.csv")
+    status, _, err = carnet(f"backtest load.csv {TINY}")
+    assert status == 0
+    assert "Left 'a' out of the scores" in err
+    table.iloc[-120:, 1] = np.nan
+    table.to_csv("load.csv")
+    for target in "ab":
+        status, out, _ = carnet(f"backtest load.csv {TINY} --json --level 80 --targets {target}")
+        assert status.startswith(f"error: Nothing can be scored: every target ('{target}')")
+        assert out == ""
+
+
+def test_a_model_keeps_the_markers_it_was_fitted_with(carnet, table):
+    carnet(f"fit load.csv {TINY} --missing -1 --out model")
+    table.iloc[-4:, 0] = -1
+    table.to_csv("load.csv")
+    model = Forecaster.load("model", "cpu")
+    expected = model.predict(table.replace(-1, np.nan))
+    assert model.predict(table).equals(expected)
+    np.testing.assert_allclose(read(carnet("predict model load.csv --device cpu")[1]), expected)
+
+
+def test_fit_deletes_only_its_own_checkpoints(carnet, table):
+    (folder := Path("model.carnet-checkpoint")).mkdir()
+    table.to_csv(folder / "load.csv")
+    for name in ("mine.safetensors", "mse-24.safetensors"):
+        (folder / name).write_text("old")
+    assert carnet(f"fit {folder}/load.csv {TINY} --out model")[0] == 0
+    assert sorted(os.listdir(folder)) == ["load.csv", "mine.safetensors"]
+
+
+def test_a_loop_of_links_is_one_line(carnet, table):
+    os.symlink("loop.csv", "loop.csv")
+    assert carnet("forecast load.csv --horizon 6 --out loop.csv")[0].startswith("error: loop.csv")
+
+
+@pytest.mark.parametrize("size", [0.2, 120])
+def test_val_size_is_a_share_or_a_count(carnet, table, size):
+    assert "120 more held out" in carnet(f"forecast load.csv {TINY} --val-size {size}")[2]
+
+
+def test_names_and_paths_need_not_be_ascii_in_an_ascii_locale(table):
+    table.rename(columns={"a": "温度"}).to_csv("é.csv.gz")
+    lines = [
+        f"fit é.csv.gz {TINY} --out é.model",
+        "predict é.model é.csv.gz",
+        f"backtest é.csv.gz {TINY} --out é.parquet",
+    ]
+    code = """if True:
+        import contextlib, sys, carnet, carnet.cli
+        for line in sys.argv[1:]:
+            with contextlib.suppress(SystemExit):
+                carnet.cli.main(line.split())
+        carnet.read_series(line.split()[-1])
+    """
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-c", code, *lines]
+    done = subprocess.run(command, capture_output=True, env=os.environ | locale)
+    assert done.returncode == 0, done.stderr.decode()
+    assert done.stdout.startswith("time,温度,b".encode()), done.stderr.decode()
