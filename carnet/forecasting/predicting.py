@@ -1,11 +1,12 @@
 """Forecast the steps after the end of some data, and renew a model's intervals on newer data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from carnet.data import Panel, forecast_frame
 from carnet.data.notes import listed
@@ -15,7 +16,9 @@ from carnet.forecasting.intervals import check_support
 from carnet.forecasting.placing import place
 from carnet.forecasting.replay import History
 from carnet.forecasting.state import Model, State
+from carnet.model.module import SMALL
 from carnet.model.predictor import Predictor
+from carnet.model.stacked import Stacked
 
 Bands = dict[float, tuple[np.ndarray, np.ndarray]]  # level -> (low, high)
 _ENOUGH_ERRORS = 100  # a new sample may be smaller than the old one only from this size on
@@ -45,10 +48,17 @@ class Engine:
         self.split = parallel.by_channel
         if self.split:
             state.model.check_ranks()
-        self.members = [
-            (Predictor(parallel.shard(each), exchange=parallel.exchange), each.config.lookback)
-            for each in state.model.members
-        ]
+        members = state.model.members
+        config = members[0].config
+        small = self.device.type == "cpu" and config.channels * config.d_model < SMALL // 4
+        self.members: list[tuple[Callable[[Tensor, Tensor], Tensor], int]]
+        if small and not self.split and all(each.config == config for each in members):
+            self.members = [(Stacked(members), config.lookback)]
+        else:
+            self.members = [
+                (Predictor(parallel.shard(each), exchange=parallel.exchange), each.config.lookback)
+                for each in members
+            ]
 
     def predict(
         self,

@@ -95,13 +95,16 @@ class Reference(nn.Module):
     def forward(self, x: Tensor, phase: Tensor) -> Tensor:
         return self.reference(x, phase, Chance() if self.training else None)
 
+    def cycle_at(self, positions: Tensor) -> Tensor:
+        return self.cycle[positions]
+
     def reference(self, x: Tensor, phase: Tensor, chance: Chance | None) -> Tensor:
         """[B, T, C] and [B] to [B, H, C]. Without `chance` it evaluates."""
         config = self.config
         if config.instance_norm:
             x, mean, deviation = standardise(x)
         steps = torch.arange(config.lookback, device=x.device)
-        z = self.cycle[(phase[:, None] + steps) % config.cycle].mT
+        z = self.cycle_at((phase[:, None] + steps) % config.cycle).mT
         hidden = self.embed(x.mT)
         if chance:
             hidden = chance.dropout(hidden, config.embedding_dropout)
