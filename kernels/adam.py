@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
-from torch.optim.adam import adam as stock_adam
 
 from carnet.kernels.dispatch import Operation, launch
 from carnet.kernels.language import cdiv, jit, kernel, tl
@@ -34,16 +34,14 @@ def _twin(
     pull: float,
 ) -> None:
     """Take update number `moments.step`, from 1, and move `average` by `pull` towards it."""
-    stock_adam(
-        *([weights], [gradient], [moments.first], [moments.second], []),
-        [moments.step.float().sub_(1)],
-        fused=True,
-        amsgrad=False,
+    torch._fused_adam_(  # what torch.optim.Adam(fused=True) calls, less its bookkeeping
+        *([weights], [gradient], [moments.first], [moments.second], [], [moments.step.float()]),
+        lr=moments.rate if weights.is_cuda else float(moments.rate),
         beta1=BETAS[0],
         beta2=BETAS[1],
-        lr=moments.rate if weights.is_cuda else float(moments.rate),
         weight_decay=0.0,
         eps=EPSILON,
+        amsgrad=False,
         maximize=False,
     )
     if copy is not None:

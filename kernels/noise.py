@@ -23,12 +23,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from carnet.kernels.language import jit, tl
 
-Integers = Any  # int32, in a tensor or a NumPy array
+Integers = Any  # int32 in a tensor or a NumPy array, or the low 32 bits of an int
 
 
 class Noise(NamedTuple):
@@ -70,25 +71,27 @@ def _scramble_(x: Integers) -> Integers:
 
 
 def _absorb(state: Integers, value: Integers) -> Integers:
-    return _xorshift_(_scramble_(_xorshift_((state ^ value) + (0x9E3779B9 - 2**32), 16)), 16)
+    x = _xorshift_(_scramble_(_xorshift_((state ^ value) + (0x9E3779B9 - 2**32), 16)), 16)
+    return (x + 2**31) % 2**32 - 2**31 if isinstance(x, int) else x
 
 
 def bits(noise: Noise, batch: int, channels: int, features: int) -> Tensor:
     """Random int32 [batch, channels, features]."""
-
-    def small(x: Tensor) -> Integers:
-        # The keys take a hundred tiny operations, which NumPy does five times as fast.
-        return x.numpy() if x.is_cpu and type(x) is Tensor else x
+    # The keys take a hundred tiny operations, which Python and NumPy do five times as fast.
+    state = noise.state
+    on_host = state.is_cpu and type(state) is Tensor
 
     def count(first: int, n: int) -> Integers:
-        return small(torch.arange(first, first + n, dtype=torch.int32, device=noise.state.device))
+        if on_host:
+            return np.arange(first, first + n, dtype=np.int32)
+        return torch.arange(first, first + n, dtype=torch.int32, device=state.device)
 
-    seed, step = small(noise.state.to(torch.int32))[:, None]
+    seed, step = state.tolist() if on_host else state.to(torch.int32)
     key = _absorb(_absorb(_absorb(seed, 0), step), noise.site)
     sample = _absorb(key, count(noise.first_sample, batch))
     row = _absorb(sample[:, None], count(noise.first_channel, channels))
     column = _absorb(_absorb(~key, seed), count(0, features))
-    return _scramble_(torch.as_tensor(row)[:, :, None] ^ torch.as_tensor(column))
+    return _scramble_(torch.as_tensor(row[:, :, None]) ^ torch.as_tensor(column))
 
 
 def uniform(noise: Noise, batch: int, channels: int, features: int) -> Tensor:

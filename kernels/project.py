@@ -112,10 +112,12 @@ def _errors_twin(
     missing = target.isnan()
     error = y.sub_(target).masked_fill_(missing, 0)
     count = missing.numel() - missing.count_nonzero()
-    sums = torch.stack([error.square().sum(), error.abs().sum(), count.to(y.dtype)])[None]
+    sums = torch.stack([(error * error).sum(), error.abs().sum(), count.to(y.dtype)])[None]
     if slope is None:
         return Errors(sums, None)
-    gradient = error.sign().mul_(slope.absolute).add_(error, alpha=2 * slope.squared)
+    gradient = error * (2 * slope.squared)
+    if slope.absolute:
+        gradient.add_(error.sign(), alpha=slope.absolute)
     if statistics is not None:
         gradient *= statistics[:, 1:]
     return Errors(sums, gradient.to(x.dtype))

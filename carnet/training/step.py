@@ -1,5 +1,7 @@
 """One training step: batch, forward, loss, backward and Adam, with no word from the host."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +16,7 @@ from carnet.model.precision import autocast, compute_dtype
 from carnet.model.replay import Replayed
 from carnet.model.weights import arrange, is_matrix
 from carnet.training import ranks
+from carnet.training.devices import keep_freed_memory
 from carnet.training.flat import Flat
 from carnet.training.losses import LOSSES, masked_error
 from carnet.training.plan import Plan
@@ -56,6 +59,7 @@ class Step:
         self.fused = is_fused(model) and all(p.requires_grad for p in model.parameters())
         if parallel.count > 1 and not self.fused:
             raise CarnetError("Only a fused CARNet with no frozen weights trains on several ranks.")
+        keep_freed_memory()
         self.flat = flat = Flat(model)
         # The cycle table comes first, and is all that ranks with different channels do not share.
         shared = flat.starts["embed.weight"] if parallel.by_channel else 0
@@ -111,7 +115,10 @@ class Step:
         starts, phase = self._batches.index_select(0, self.counters[2:])[0, :, : self._own]
         flat = self.flat
         if self._own:
-            with autocast(torch.float32, self.device):
+            # Inference mode makes each call cheaper, but autograd and gloo's threads cannot use it.
+            bare = self.fused and not self.loss.spectral and self.parallel.count == 1
+            mode = torch.inference_mode() if bare else nullcontext()
+            with mode, autocast(torch.float32, self.device):
                 totals = (self._fused if self.fused else self._autograd)(starts, phase)
         else:  # there are more ranks than samples
             totals = flat.gradient.zero_().new_zeros(())
