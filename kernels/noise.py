@@ -78,7 +78,7 @@ def _absorb(state: Integers, value: Integers) -> Integers:
 def bits(noise: Noise, batch: int, channels: int, features: int) -> Tensor:
     """Random int32 [batch, channels, features]."""
     # The keys take a hundred tiny operations, which Python and NumPy do five times as fast.
-    state = noise.state
+    state = noise.state.to(torch.int32)
     on_host = state.is_cpu and type(state) is Tensor
 
     def count(first: int, n: int) -> Integers:
@@ -86,7 +86,7 @@ def bits(noise: Noise, batch: int, channels: int, features: int) -> Tensor:
             return np.arange(first, first + n, dtype=np.int32)
         return torch.arange(first, first + n, dtype=torch.int32, device=state.device)
 
-    seed, step = state.tolist() if on_host else state.to(torch.int32)
+    seed, step = state.tolist() if on_host else state
     key = _absorb(_absorb(_absorb(seed, 0), step), noise.site)
     sample = _absorb(key, count(noise.first_sample, batch))
     row = _absorb(sample[:, None], count(noise.first_channel, channels))

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from bench.launch import LOOPBACK, PATIENCE, launch
 from carnet import CarnetError, Forecaster
 from carnet.cli import main
+from carnet.model.stacked import Stacked
 from carnet.training import effort, ranks
 from carnet.training.step import Step
 from carnet.training.trainer import Run
@@ -80,7 +81,10 @@ def whole_api(mode, folder):
     fitted = tiny(**settings, recipe="auto", epochs=1).fit(data)
     fitted.save(path := folder / f"{mode}-{ranks.rank()}")
     frames = [fitted.predict(level=80), Forecaster.load(path, parallel=mode).predict(data[:-5])]
-    held = [member.model.cycle.shape[1] for member, _ in fitted._engine.members]
+    tables = [
+        m.tables if isinstance(m, Stacked) else [m.model.cycle] for m, _ in fitted._engine.members
+    ]
+    held = [table.shape[1] for each in tables for table in each]
     copy = pickle.dumps(fitted)
     frames += [
         fitted.recalibrate(data + np.random.default_rng(1).normal(size=(150, 5))).predict(level=50),

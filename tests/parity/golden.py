@@ -63,7 +63,7 @@ class TestGolden:
                 return theta.gather(1, picks[:, None])[:, 0], None, picks.int()
 
             monkeypatch.setattr(pool, "sample", given)
-            plain = carnet.CARNet(replace(model.config, embedding_dropout=0)).double()
+            plain = carnet.CARNet(replace(model.config, embedding_dropout=0), backend).double()
             plain.load_state_dict(model.state_dict())
             model = plain
             y = model(x, file["phase"])
