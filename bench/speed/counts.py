@@ -65,6 +65,10 @@ class _Operators(TorchDispatchMode):
         self.launches: list[Launch] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled() and func.namespace == "aten":
+            with self:  # there, operators such as `linear` arrive whole
+                if (out := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return out
         out = func(*args, **(kwargs or {}))
         idle = func.is_view or any(word in str(func) for word in _NO_KERNEL)
         if not idle and func.namespace == "aten":
