@@ -49,7 +49,7 @@ class Activation(NamedTuple):
     before: Tensor | None
 
 
-def add_lookup_twin(total: Tensor, lookup: Lookup | None) -> Tensor:
+def _add_lookup(total: Tensor, lookup: Lookup | None) -> Tensor:
     if lookup is None:
         return total
     if lookup.rows is None:
@@ -89,10 +89,13 @@ def _twin(
     Every matrix but `weight` has contiguous rows.
     """
     x = F.gelu(x) if gelu_input else x
-    total = F.linear(x, weight, None if bias is None else bias.to(x.dtype)).to(dtype or x.dtype)
+    if lookup and lookup.rows is not None and not lookup.sparse and bias is dtype is None:
+        total, lookup = lookup.table.index_select(0, lookup.rows).addmm_(x, weight.T), None
+    else:
+        total = F.linear(x, weight, None if bias is None else bias.to(x.dtype)).to(dtype or x.dtype)
     if add is not None:
         total += add
-    out, before = activate_twin(add_lookup_twin(total, lookup), gelu, keep, slope_at)
+    out, before = activate_twin(_add_lookup(total, lookup), gelu, keep, slope_at)
     return Activation(drop_twin(out, dropout), before)
 
 

@@ -18,7 +18,6 @@ from carnet.kernels.linear import (
     Lookup,
     activate,
     activate_twin,
-    add_lookup_twin,
     allocate,
     looked_up,
 )
@@ -46,12 +45,16 @@ def _twin(
     x: Tensor, weight: Tensor, sample_bias: Tensor, share: Folded | Lookup | None, keep: bool
 ) -> Activation:
     """GELU(x [B·C, K] · weightᵀ + the cycle's `share` + `sample_bias` [B, d])."""
-    total = x @ weight.T
+    if isinstance(share, Lookup):
+        total = (
+            share.table.clone() if share.rows is None else share.table.index_select(0, share.rows)
+        )
+        total.addmm_(x, weight.T)
+    else:
+        total = x @ weight.T
     total.view(len(sample_bias), -1, len(weight)).add_(sample_bias[:, None])
     if isinstance(share, Folded):
         total.addmm_(share.cycle.dense, share.weight.T)
-    else:
-        add_lookup_twin(total, share)
     return activate_twin(total, True, keep, None)
 
 

@@ -16,7 +16,7 @@ from carnet.training.losses import masked_error
 from carnet.training.step import is_fused
 from carnet.training.windows import Windows
 
-_CPU_ROWS = 2**11  # a batch's activations then stay in the cache
+_CPU_ROWS = 2**12  # enough to repay packing the weights, and few enough to stay in the cache
 _GPU_ROWS = 2**18  # more gains nothing
 
 
