@@ -83,16 +83,15 @@ class Pass:
         config, weights = self.config, self.weights
         self.cycle = Cycle(weights.cycle, self.phase, config.lookback, weights.embed.dtype)
         # Only the k drawn rows of a sample have a gradient in the aggregation branch, unless an
-        # ablation uses its input or output elsewhere.
+        # ablation uses its input or output elsewhere. A GPU is short of bandwidth and recomputes
+        # those rows. A CPU is short of arithmetic and copies them, which pays off sooner.
+        copies = self.phase.device.type in COPYING_DEVICES
         self.sparse = (
             self.noise is not None
-            and config.channels >= 2 * config.d_core
+            and config.channels >= (1.25 if copies else 2) * config.d_core
             and config.variant in ("full", "no_mhca")
         )
-
-        # A GPU is short of bandwidth and recomputes those rows. A CPU is short of arithmetic, and
-        # copies them out of the forward pass.
-        self.recomputes = self.sparse and self.phase.device.type not in COPYING_DEVICES
+        self.recomputes = self.sparse and not copies
 
     def site(self, index: int, choice: int) -> Noise | None:
         return None if self.noise is None else self.noise._replace(site=1 + 4 * index + choice)
