@@ -5,6 +5,7 @@ import torch
 
 from carnet.errors import CarnetError
 from carnet.model.config import CARNetConfig
+from carnet.training.devices import free_gpu_memory
 
 
 def check_training(config: CARNetConfig, batch_size: int, rows: int, device: torch.device) -> None:
@@ -31,17 +32,13 @@ def check_windows(windows: int, horizon: int, targets: int) -> None:
     """The same for forecasts in float64, with their truth, their errors and a yardstick's."""
     cause = f"{windows:,} windows of {horizon:,} steps and {targets:,} channels"
     mend = "Use fewer windows or targets, or a shorter horizon"
-    _check({f"{cause}. {mend}": 5 * 8 * windows * horizon * targets})
+    _check({f"{cause}. {mend}": 5 * 8 * windows * horizon * targets}, torch.device("cpu"))
 
 
-def _check(needs: dict[str, int], device: torch.device | None = None) -> None:
+def _check(needs: dict[str, int], device: torch.device) -> None:
     """`needs` maps each cause, with its mend, to its bytes. The largest is named."""
-    on_gpu = device is not None and device.type == "cuda"
-    if on_gpu:
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
+    on_gpu = device.type == "cuda"
+    free = free_gpu_memory(device) if on_gpu else psutil.virtual_memory().available
     if (total := sum(needs.values())) > free:
         raise CarnetError(
             f"This job needs {total / 1e9:,.1f} GB of {'GPU ' * on_gpu}memory where "

@@ -44,6 +44,12 @@ def hardware(device: torch.device) -> str:
     return f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else "MPS"
 
 
+def free_gpu_memory(device: torch.device) -> int:
+    """The bytes that tensors can still take, with those that PyTorch holds in its cache."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning a CPU batch's memory to the system, to fault it in for the next.
 

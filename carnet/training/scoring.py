@@ -11,7 +11,7 @@ from carnet.model.inference import Inference
 from carnet.model.module import CARNet
 from carnet.model.precision import autocast, compute_dtype
 from carnet.model.weights import cast
-from carnet.training.devices import keep_freed_memory
+from carnet.training.devices import free_gpu_memory, keep_freed_memory
 from carnet.training.losses import masked_error
 from carnet.training.step import is_fused
 from carnet.training.windows import Windows
@@ -89,9 +89,7 @@ def _batches(readers: list[_Reader], windows: Windows) -> Iterator[tuple[Tensor,
     """
     rows, device, parallel = _CPU_ROWS, windows.values.device, windows.parallel
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-        fitting = free // (2 * 4 * max(reader.row_width for reader in readers))
+        fitting = free_gpu_memory(device) // (2 * 4 * max(reader.row_width for reader in readers))
         rows = min(parallel.collect(min(_GPU_ROWS, 1 << max(fitting, 1).bit_length() - 1)))
     keep_freed_memory()
     origins = windows.origins.cpu()
