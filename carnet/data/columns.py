@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from carnet.data.notes import counted, listed
-from carnet.data.numerals import Spelling, parse_columns
+from carnet.data.text.numerals import Spelling, parse_columns
 from carnet.errors import CarnetError
 
 _ROW_NAME = re.compile(

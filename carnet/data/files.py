@@ -16,13 +16,13 @@ import pandas as pd
 import pyarrow as pa
 
 from carnet.data.clock import Clock
-from carnet.data.dates import STAMP, parse_numbers
 from carnet.data.frames import LONG, as_pandas, frame_to_panel, in_order, is_long
 from carnet.data.missing import find_markers, mask_markers
 from carnet.data.notes import counted, listed
-from carnet.data.numerals import Spelling
 from carnet.data.panel import Panel
-from carnet.data.tables import pick, read_text, read_workbook
+from carnet.data.text.dates import STAMP, parse_numbers
+from carnet.data.text.numerals import Spelling
+from carnet.data.text.tables import pick, read_text, read_workbook
 from carnet.data.times import find_time
 from carnet.errors import CarnetError
 

@@ -12,8 +12,8 @@ from carnet.data.clock import Clock, to_instants
 from carnet.data.columns import read_channels, read_column
 from carnet.data.grid import check_overlap, place, spread
 from carnet.data.notes import counted, listed
-from carnet.data.numerals import Spelling
 from carnet.data.panel import Form, Panel
+from carnet.data.text.numerals import Spelling
 from carnet.data.times import find_time, read_time
 from carnet.data.zones import settle_zone
 from carnet.errors import CarnetError

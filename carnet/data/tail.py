@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from carnet.data.clock import DAY, HOUR, Clock
-from carnet.data.dates import parse_iso
 from carnet.data.frames import as_pandas, frame_to_panel, is_long, to_panel
 from carnet.data.missing import forward_fill, mask_markers
-from carnet.data.numerals import Spelling
 from carnet.data.panel import Panel
+from carnet.data.text.dates import parse_iso
+from carnet.data.text.numerals import Spelling
 from carnet.data.times import column_cells, find_time
 from carnet.errors import CarnetError
 

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from carnet.data.clock import Clock
-from carnet.data.dates import MONTHS, STAMP, TIME_OF_DAY, parse_numbers, parse_text
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Form
+from carnet.data.text.dates import MONTHS, STAMP, TIME_OF_DAY, parse_numbers, parse_text
 from carnet.errors import CarnetError
 
 MAX_UNREADABLE = 0.01  # share of stamps, besides a footer, whose rows may be left out

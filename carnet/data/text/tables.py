@@ -16,8 +16,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from carnet.data.layout import SAMPLE_ROWS, find_header, find_separator, plain_columns, split
 from carnet.data.notes import counted, listed
+from carnet.data.text.layout import SAMPLE_ROWS, find_header, find_separator, plain_columns, split
 from carnet.errors import CarnetError
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from carnet.data.dates import STAMP, TIME_OF_DAY
-from carnet.data.numerals import BLANKS, NUMBER
+from carnet.data.text.dates import STAMP, TIME_OF_DAY
+from carnet.data.text.numerals import BLANKS, NUMBER
 from carnet.errors import CarnetError
 
 SAMPLE_ROWS = 200

@@ -1,0 +1,1 @@
+"""Parse text: lines into cells, and cells into numbers and timestamps."""
