@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from carnet.cli.options import File, Levels, Out, Plot, Reading, ValSize, expanded, on_ranks
-from carnet.cli.outputs import check_outputs, clear_checkpoint
+from carnet.cli.outputs import check_outputs
 from carnet.forecasting.settings import Settings
 
 
@@ -52,6 +52,7 @@ def fit(
     from carnet.cli import report, steps
     from carnet.forecasting import modelfile
     from carnet.training import ranks
+    from carnet.training.checkpoint import clear as clear_checkpoint
 
     writes = ranks.rank() == 0
     if writes:

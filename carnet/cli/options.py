@@ -32,9 +32,6 @@ ValSize = Annotated[
 class Reading:
     """Overrides of the file reader's guesses."""
 
-    time_column: Sequence[str] | None = setting(
-        "The time's column, by name or number, or 'none'. Repeat it for a date and a time."
-    )
     separator: str | None = setting("The character between cells, or 'tab'.")
     decimal: str | None = setting("The decimal mark: '.' or ','.")
     dayfirst: bool | None = setting("Whether 01/02/2024 is in February.")
@@ -86,7 +83,9 @@ def on_ranks(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _option(field: Field[Any]) -> inspect.Parameter:
-    repeats = any(get_origin(kind) is Sequence for kind in get_args(field.type))
+    repeats = field.type is Any or any(
+        get_origin(kind) is Sequence for kind in get_args(field.type)
+    )
     kind: Any = list[str] | None if repeats else field.type
     return inspect.Parameter(
         field.name,

@@ -1,17 +1,17 @@
 """Check where a command will write before it does any work, and clear up after it."""
 
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from carnet.errors import CarnetError
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> None:
     """Refuse an output that cannot be written, or that would replace an input or another output."""
+    from carnet.training.atomic import scratch
+
     taken = [path.expanduser() for path in inputs]
     for path in filter(None, outputs):
         with suppress(FileNotFoundError):
@@ -28,28 +28,14 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> Non
         if path.exists() and not os.access(path, os.W_OK):
             raise CarnetError(f"{path} cannot be written: no permission. Write to another path.")
         try:
-            with TemporaryDirectory(prefix=".carnet-", dir=folder) as trial:
-                (Path(trial) / path.name).touch()
+            with scratch(folder) as trial:
+                (trial / path.name).touch()
         except OSError as error:
             raise CarnetError(
                 f"{path} cannot be written: its folder takes no new file ({error.strerror}). "
                 "Write to another path."
             ) from error
         taken.append(path)
-
-
-def clear_checkpoint(folder: Path) -> None:
-    """Delete what training wrote to `folder`, and the folder too if that was all."""
-    from carnet.training.recipes import ALONE, PAPER, VARIATIONS
-
-    names = "|".join(re.escape(each.name) for each in (PAPER, ALONE, *VARIATIONS))
-    folders = [*folder.glob(".carnet-*/"), folder]  # a killed run may leave a half-written file
-    for each in folders:
-        for file in list(each.iterdir()):
-            if re.fullmatch(rf"({names})-\d+(-raw)?\.safetensors", file.name):
-                file.unlink()
-        with suppress(OSError):
-            each.rmdir()
 
 
 def _same(path: Path, other: Path) -> bool:

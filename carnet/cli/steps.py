@@ -37,8 +37,8 @@ def read(file: Path, reading: Reading, settings: Settings, like: State | None = 
     """Read `file`, on the clock and channels of the fitted state `like` if there is one."""
     settings.check()
     options: dict[str, Any] = vars(reading) | {"timezone": settings.timezone}
-    if reading.time_column and len(reading.time_column) == 1:
-        options["time_column"] = reading.time_column[0]
+    if columns := settings.time_column:
+        options["time_column"] = columns[0] if len(columns) == 1 else columns
     if like:
         options |= {"clock": like.recent.clock, "channels": like.recent.channels}
         options["missing"] = [*like.recent.missing, *(reading.missing or ())]

@@ -23,6 +23,17 @@ class Settings:
 
     horizon: int = field(metadata={"help": "Steps to forecast."})
     _: KW_ONLY
+    known: Sequence[Any] | None = setting(
+        "Columns whose future is known, such as weather forecasts, prices and promotions."
+    )
+    past: Sequence[Any] | None = setting("Columns that inform the look-back and are not forecast.")
+    holidays: str | None = setting("The country or subdivision of the holidays: DE, or US-CA.")
+    id_column: Any = setting("The column that tells series apart. May be repeated.")
+    time_column: Any = setting(
+        "The time's column, by name or number, or 'none'. Repeat it for a date and a time."
+    )
+    value_column: Any = setting("The column to forecast. May be repeated.")
+    absent: Literal["zero", "missing"] | None = setting("What a row that is left out means.")
     lookback: int | None = setting("Steps of history that a forecast reads.")
     cycle: int | None = setting("Steps in the repeating pattern, or 1 for none.")
     targets: Sequence[Any] | None = setting("The channels to forecast. The others only inform.")
@@ -71,9 +82,10 @@ class Settings:
                 continue
             if each.type in (int, int | None):
                 check_count(name, value, least=0 if name == "seed" else 1)
-            if get_origin(each.type) is Literal and value not in get_args(each.type):
-                choices = ", ".join(get_args(each.type))
-                raise CarnetError(f"{name} must be one of {choices}, not {value!r}.")
+            for kind in (each.type, *get_args(each.type)):
+                if get_origin(kind) is Literal and value not in get_args(kind):
+                    choices = ", ".join(get_args(kind))
+                    raise CarnetError(f"{name} must be one of {choices}, not {value!r}.")
         rate = self.learning_rate
         if rate is not None and not (isinstance(rate, Real) and 0 < rate < math.inf):
             raise CarnetError(f"learning_rate must be a number above 0, not {rate!r}.")

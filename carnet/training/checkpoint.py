@@ -3,17 +3,17 @@
 import hashlib
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from carnet.errors import CarnetError
-from carnet.training import ranks
-from carnet.training.atomic import replacing
+from carnet.training import ranks, tensorfile
+from carnet.training.atomic import claiming, sweep
 from carnet.training.parallel import Parallel
 
 
@@ -45,10 +45,16 @@ class Checkpoint:
             for name, tensor in state.items()
         }
         if self.parallel.leads:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             apart = {name: tensor.to("cpu", copy=True) for name, tensor in whole.items()}
-            with replacing(self.path) as temporary:
-                save_file(apart, temporary, {"job": self.job, "history": json.dumps(history)})
+            metadata = {"job": self.job, "history": json.dumps(history)}
+            try:
+                self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                tensorfile.write(self.path, apart, metadata, private=True)
+            except OSError as error:
+                raise CarnetError(
+                    f"The checkpoint in {self.path.parent} cannot be written: {error.strerror}. "
+                    "Mend that and resume: the epochs saved so far are intact."
+                ) from error
 
     def restore(self, state: dict[str, Tensor]) -> list[Any]:
         """Fill `state` in place and return the history, which is empty if there is no file."""
@@ -61,14 +67,41 @@ class Checkpoint:
         if not self.path.exists():
             return {}, []
         try:
-            with safe_open(self.path, "pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("job") != self.job:
-                    raise CarnetError(
-                        f"{self.path.parent} is from a run with other data or settings. Resume "
-                        "with the same ones, or start afresh."
-                    )
-                saved = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise CarnetError(f"{self.path} is damaged. Start the run afresh.") from error
+            metadata, saved = (
+                tensorfile.read_metadata(self.path),
+                tensorfile.read_tensors(self.path),
+            )
+        except ValueError as error:
+            raise CarnetError(f"{self.path} is damaged. Delete it, and run again.") from error
+        if metadata.get("job") != self.job:
+            raise CarnetError(
+                f"{self.path.parent} is from a run with other data or settings. Resume with the "
+                "same ones, or start afresh."
+            )
         return saved, json.loads(metadata["history"])
+
+
+@contextmanager
+def occupying(folder: Path) -> Iterator[None]:
+    """Keep other fits out of the checkpoint `folder`, and leave none behind that is empty."""
+    made = not folder.exists()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    busy = f"Another fit is using the checkpoint {folder}. Wait for it, or use another folder."
+    try:
+        with claiming(folder / "carnet.lock", busy):
+            yield
+    finally:
+        if made:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def clear(folder: Path) -> None:
+    """Delete the checkpoints in `folder`, and the folder too if it holds nothing else."""
+    sweep(folder)
+    for file in folder.glob("*.safetensors"):
+        with suppress(ValueError):
+            if tensorfile.read_metadata(file).keys() == {"job", "history"}:
+                file.unlink()
+    with suppress(OSError):
+        folder.rmdir()
