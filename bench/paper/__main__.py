@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.paper.lab import MODELS, Lab
+from bench.paper.runner import MODELS, StudyRunner
 from bench.paper.studies import STUDIES, Study
 from bench.paper.summary import summary
 from carnet import CarnetError
@@ -39,11 +39,11 @@ def _conduct(options: argparse.Namespace, ledger: Ledger) -> None:
     path = options.out / f"{options.study}_{dataset.name}.csv"
     overrides = {"device": options.device, "precision": options.precision}
     overrides |= {"max_epochs": options.epochs} if options.epochs else {}
-    lab = Lab(load(dataset), ledger, overrides)
+    runner = StudyRunner(load(dataset), ledger, overrides)
     ledger.check()
     chosen = options.horizons or horizons(dataset.name)[: study.horizons]
     rows = []
-    for more in study.results(lab, chosen, options.values or study.values(dataset)):
+    for more in study.results(runner, chosen, options.values or study.values(dataset)):
         rows += more
         with replacing(path) as partial:
             pd.DataFrame(rows).to_csv(partial, index=False)

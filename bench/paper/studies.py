@@ -9,70 +9,72 @@ from typing import Any
 import pandas as pd
 
 from bench.paper import figures, tables
-from bench.paper.lab import MODELS, Lab, build, fit
+from bench.paper.runner import MODELS, StudyRunner, build, fit
 from carnet.model.config import VARIANTS
-from carnet.paper.datasets import Dataset
-from carnet.paper.runs import Trained, execute, splits_for
-from carnet.paper.settings import Job
+from carnet.paper.datasets import DatasetSpec
+from carnet.paper.runs import TrainedModels, execute, splits_for
+from carnet.paper.settings import RunSettings
 from carnet.paper.sweep import announce
 from carnet.training.scoring import forecasts
 from carnet.training.trainer import train
 from carnet.training.windows import Windows
 
 Rows = list[dict[str, Any]]
-Measure = Callable[..., Rows]  # takes the lab, a model, a horizon and the changed setting
+Measure = Callable[..., Rows]  # takes the runner, a model, a horizon and the changed setting
 
 PLOTTED_WINDOWS = 3
 
 
-def scores(lab: Lab, model: str, horizon: int, **changes: Any) -> Rows:
-    run = lab.run(model, horizon, **changes)
+def scores(runner: StudyRunner, model: str, horizon: int, **changes: Any) -> Rows:
+    run = runner.run(model, horizon, **changes)
     announce(run)
     return [run.row()]
 
 
-def timed_scores(lab: Lab, model: str, horizon: int) -> Rows:
+def timed_scores(runner: StudyRunner, model: str, horizon: int) -> Rows:
     """Time an epoch afresh, since recorded runs may have shared the machine. The first warms up."""
-    (row,) = scores(lab, model, horizon)
-    job = lab.job(model, horizon)
-    training, validation, _ = splits_for(job, lab.data)
-    network = build(job).to(training.values.device)
-    history = train(network, training, validation, replace(job.plan(), epochs=2))
+    (row,) = scores(runner, model, horizon)
+    settings = runner.settings(model, horizon)
+    training, validation, _ = splits_for(settings, runner.data)
+    network = build(settings).to(training.values.device)
+    history = train(network, training, validation, replace(settings.plan(), epochs=2))
     return [row | {"epoch_seconds": round(history[-1].seconds, 3)}]
 
 
-def curves(lab: Lab, model: str, horizon: int) -> Rows:
+def curves(runner: StudyRunner, model: str, horizon: int) -> Rows:
     """The last channel's forecasts at evenly spaced test windows, with history and truth.
 
     The record keeps no weights, so this always trains. Its runs then serve the other studies.
     """
-    job, rows = lab.job(model, horizon), []
-    test = splits_for(job, lab.data).test
+    settings, rows = runner.settings(model, horizon), []
+    test = splits_for(settings, runner.data).test
     spacing = len(test.origins) // (PLOTTED_WINDOWS + 1)
     shown = test.at(test.origins[spacing::spacing][:PLOTTED_WINDOWS].contiguous())
 
-    def fit_and_forecast(job: Job, training: Windows, validation: Windows) -> Trained:
-        trained = fit(job, training, validation)
+    def fit_and_forecast(
+        settings: RunSettings, training: Windows, validation: Windows
+    ) -> TrainedModels:
+        trained = fit(settings, training, validation)
         for positions, batch in forecasts(trained.members, shown):
             for origin, y in zip(shown.origins[positions].tolist(), batch, strict=True):
-                forecast = [None] * job.lookback + y[:, -1].tolist()
-                window = {"model": model, "dataset": job.dataset, "horizon": horizon}
-                for step, value in enumerate(forecast, start=-job.lookback):
-                    truth = lab.data.values[origin + step, -1]
+                forecast = [None] * settings.lookback + y[:, -1].tolist()
+                window = {"model": model, "dataset": settings.dataset, "horizon": horizon}
+                for step, value in enumerate(forecast, start=-settings.lookback):
+                    truth = runner.data.values[origin + step, -1]
                     point = {"origin": origin, "step": step, "truth": truth, "forecast": value}
                     rows.append(window | point)
         return trained
 
-    run = execute(job, lab.data, fit_and_forecast)
-    if lab.ledger.find(job, lab.data) is None:
-        lab.ledger.add(run)
+    run = execute(settings, runner.data, fit_and_forecast)
+    if runner.ledger.find(settings, runner.data) is None:
+        runner.ledger.add(run)
     announce(run)
     return rows
 
 
 @dataclass(frozen=True)
 class Study:
-    """Each of `models`, at each of the `values` of one `setting` of its job, at each horizon.
+    """Each of `models`, at each of the `values` of one `setting`, at each horizon.
 
     `horizons` is how many of the dataset's four it takes by default, from the shortest.
     """
@@ -80,16 +82,18 @@ class Study:
     about: str
     models: Sequence[str] = ("CARNet",)
     setting: str | None = None
-    values: Callable[[Dataset], Sequence[Any]] = lambda _: [None]
+    values: Callable[[DatasetSpec], Sequence[Any]] = lambda _: [None]
     horizons: int = 4
     measure: Measure = scores
     table: Callable[[pd.DataFrame, str | None], str] | None = tables.comparison
     figure: Callable[[pd.DataFrame, Path], None] | None = None
 
-    def results(self, lab: Lab, horizons: Sequence[int], values: Sequence[Any]) -> Iterator[Rows]:
+    def results(
+        self, runner: StudyRunner, horizons: Sequence[int], values: Sequence[Any]
+    ) -> Iterator[Rows]:
         for horizon, model, value in product(horizons, self.models, values):
             changes = {self.setting: value} if self.setting else {}
-            yield self.measure(lab, model, horizon, **changes)
+            yield self.measure(runner, model, horizon, **changes)
 
 
 STUDIES = {

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
-from bench.paper.lab import TQNET_BATCH, stated_job
+from bench.paper.runner import TQNET_BATCH, stated_settings
 from bench.paper.tables import SCORES, markdown, pair
 from carnet.cli.reproduce import LONG_LOOKBACK
 from carnet.paper.datasets import DATASETS
@@ -75,11 +75,13 @@ def _against_targets(rows: Rows, targets: dict[str, Any], other_lookback: int = 
 
 
 def _scores(rows: Rows, model: str, dataset: str, **changes: Any) -> list[Scores]:
-    """At each horizon, the scores of the latest run of the usual job with `changes`."""
+    """At each horizon, the scores of the latest run of the usual settings with `changes`."""
     found: list[Scores] = []
     for horizon in horizons(dataset):
-        job = replace(stated_job(model, dataset, horizon), **changes)
-        wanted = {name: str(value) for name, value in asdict(job).items() if name not in _MACHINE}
+        settings = replace(stated_settings(model, dataset, horizon), **changes)
+        wanted = {
+            name: str(value) for name, value in asdict(settings).items() if name not in _MACHINE
+        }
         runs = [row for row in rows if wanted.items() <= row.items()]
         found.append(tuple(float(runs[-1][score]) for score in SCORES) if runs else None)
     return found

@@ -70,19 +70,21 @@ def reproduce(
 
     from carnet.paper import report
     from carnet.paper.ledger import Ledger
-    from carnet.paper.runs import settled
-    from carnet.paper.sweep import authors_jobs, single, sweep
+    from carnet.paper.runs import resolved
+    from carnet.paper.sweep import authors_runs, single, sweep
 
-    jobs = [settled(replace(job, **changes)) for job in authors_jobs(dataset, horizon)]
-    if len(jobs) == 1:
-        runs, missing = single(jobs[0], Ledger(results) if results else None)
+    planned = [
+        resolved(replace(settings, **changes)) for settings in authors_runs(dataset, horizon)
+    ]
+    if len(planned) == 1:
+        runs, missing = single(planned[0], Ledger(results) if results else None)
     else:
-        runs, missing = sweep(jobs, Ledger(results or RESULTS))
+        runs, missing = sweep(planned, Ledger(results or RESULTS))
 
     rows = [report.compared(run) for run in runs]
     if as_json:
         everything = {"runs": rows, "means": report.means(rows), "missing": missing}
-        print(json.dumps(rows[0] if len(jobs) == 1 else everything))
+        print(json.dumps(rows[0] if len(planned) == 1 else everything))
     else:
         if rows:
             Console(width=100).print(report.table(rows))

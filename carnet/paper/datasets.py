@@ -25,7 +25,7 @@ _SHA256 = {
 
 
 @dataclass(frozen=True)
-class Dataset:
+class DatasetSpec:
     """`file` is the plain file's name, `day` the steps in a day, and `split` takes the row count.
 
     A dataset that is `by_hand` has no direct link, and `address` says where to look.
@@ -62,18 +62,20 @@ def _by_shares(training: float, validation: float | None = None) -> Callable[[in
     return split
 
 
-def _ett(name: str, day: int) -> Dataset:
+def _ett(name: str, day: int) -> DatasetSpec:
     file = f"{name}.csv"
-    return Dataset(name, file, 7, day, _by_months(day), f"{_ETT}/{file}", _SHA256[name])
+    return DatasetSpec(name, file, 7, day, _by_months(day), f"{_ETT}/{file}", _SHA256[name])
 
 
-def _tslib(name: str, stem: str, channels: int, day: int) -> Dataset:
+def _tslib(name: str, stem: str, channels: int, day: int) -> DatasetSpec:
     address = f"{_TSLIB}/{stem}/{stem}.csv"
-    return Dataset(name, f"{stem}.csv", channels, day, _by_shares(0.7), address, _SHA256[name])
+    return DatasetSpec(name, f"{stem}.csv", channels, day, _by_shares(0.7), address, _SHA256[name])
 
 
-def _pems(name: str, channels: int) -> Dataset:
-    return Dataset(name, f"{name}.npz", channels, 288, _by_shares(0.6, 0.2), _PEMS, by_hand=True)
+def _pems(name: str, channels: int) -> DatasetSpec:
+    return DatasetSpec(
+        name, f"{name}.npz", channels, 288, _by_shares(0.6, 0.2), _PEMS, by_hand=True
+    )
 
 
 # Roughly cheapest first, which is the order of a sweep.
@@ -86,7 +88,7 @@ DATASETS = {
         _ett("ETTm2", 96),
         _tslib("Weather", "weather", 21, 144),
         _tslib("ECL", "electricity", 321, 24),
-        Dataset(
+        DatasetSpec(
             "Solar",
             "solar_AL.txt",
             137,
@@ -103,7 +105,7 @@ DATASETS = {
 }
 
 
-def dataset_named(name: str) -> Dataset:
+def dataset_named(name: str) -> DatasetSpec:
     """Look a dataset up, in any letter case."""
     for dataset in DATASETS.values():
         if dataset.name.lower() == name.lower():

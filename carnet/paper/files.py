@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from carnet.errors import CarnetError
-from carnet.paper.datasets import Dataset
+from carnet.paper.datasets import DatasetSpec
 from carnet.training.atomic import replacing
 
 TIMEOUT_SECONDS = 30
@@ -20,7 +20,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "carnet").expanduser()
 
 
-def locate(dataset: Dataset) -> Path:
+def locate(dataset: DatasetSpec) -> Path:
     """The dataset's file, plain or gzipped. While CARNET_DATA is set, nothing is downloaded."""
     own = os.environ.get("CARNET_DATA")
     folder = Path(own).expanduser() if own else cache_folder()
@@ -46,7 +46,7 @@ def plain_bytes(path: Path) -> bytes:
     return gzip.decompress(content) if path.suffix == ".gz" else content
 
 
-def _download(dataset: Dataset, folder: Path) -> Path:
+def _download(dataset: DatasetSpec, folder: Path) -> Path:
     """The file gets its name only once it is whole and verified, and is kept unpacked."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / dataset.file

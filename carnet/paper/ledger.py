@@ -12,15 +12,23 @@ from filelock import FileLock, Timeout
 from carnet.errors import CarnetError
 from carnet.paper.files import cache_folder
 from carnet.paper.protocol import Benchmark
-from carnet.paper.runs import Fit, Outcome, Run, execute, fit_carnet, identity, settled
-from carnet.paper.settings import Job
+from carnet.paper.runs import (
+    FitFunction,
+    Measurements,
+    RunRecord,
+    execute,
+    fit_carnet,
+    identity,
+    resolved,
+)
+from carnet.paper.settings import RunSettings
 from carnet.training.atomic import replacing
 
 COLUMNS = [
-    *(field.name for field in fields(Job)),
+    *(field.name for field in fields(RunSettings)),
     "data_sha256",
     "carnet_version",
-    *(field.name for field in fields(Outcome)),
+    *(field.name for field in fields(Measurements)),
 ]
 
 
@@ -39,12 +47,12 @@ class Ledger:
             rows = list(csv.DictReader(file, COLUMNS))
         for number, row in enumerate(rows, start=1):
             try:
-                _outcome(row)
+                _measured(row)
             except (TypeError, ValueError):
                 raise self._foreign(f"has a damaged record in row {number}") from None
         return rows
 
-    def add(self, *runs: Run) -> None:
+    def add(self, *runs: RunRecord) -> None:
         """Rewrite the file whole, so that an interruption cannot leave half a row."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._lock("writing"):
@@ -61,37 +69,39 @@ class Ledger:
         """Fail before a training, not after it, if the file is foreign or cannot be written."""
         self.add()
 
-    def find(self, job: Job, data: Benchmark) -> Run | None:
-        """The latest record of this very job on this very data."""
-        job = settled(job)
-        wanted = identity(job, data.sha256)
+    def find(self, settings: RunSettings, data: Benchmark) -> RunRecord | None:
+        """The latest record of these very settings on this very data."""
+        settings = resolved(settings)
+        wanted = identity(settings, data.sha256)
         for row in reversed(self.rows()):
             if all(row[name] == str(value) for name, value in wanted.items()):
-                return Run(job, data.sha256, _outcome(row))
+                return RunRecord(settings, data.sha256, _measured(row))
         return None
 
     def complete(
-        self, jobs: Iterable[Job], data: Benchmark, fit: Fit = fit_carnet
-    ) -> Iterator[Run]:
-        """Yield a run for each job, training only those not on record.
+        self, planned: Iterable[RunSettings], data: Benchmark, fit: FitFunction = fit_carnet
+    ) -> Iterator[RunRecord]:
+        """Yield a record for each planned run, training only those not on record.
 
-        A job that another process is training is put off to the end, and then waited for.
+        A run that another process is training is put off to the end, and then waited for.
         """
         self.check()
         waiting = []
-        for job in jobs:
+        for settings in planned:
             try:
-                yield self._obtain(job, data, fit, wait=False)
+                yield self._obtain(settings, data, fit, wait=False)
             except Timeout:
-                waiting.append(job)
-        for job in waiting:
-            yield self._obtain(job, data, fit, wait=True)
+                waiting.append(settings)
+        for settings in waiting:
+            yield self._obtain(settings, data, fit, wait=True)
 
-    def _obtain(self, job: Job, data: Benchmark, fit: Fit, *, wait: bool) -> Run:
-        with self._lock(repr(settled(job))).acquire(blocking=wait):
-            run = self.find(job, data)
+    def _obtain(
+        self, settings: RunSettings, data: Benchmark, fit: FitFunction, *, wait: bool
+    ) -> RunRecord:
+        with self._lock(repr(resolved(settings))).acquire(blocking=wait):
+            run = self.find(settings, data)
             if run is None:
-                run = execute(job, data, fit)
+                run = execute(settings, data, fit)
                 self.add(run)
             return run
 
@@ -103,7 +113,9 @@ class Ledger:
         return CarnetError(f"{self.path} {fault}. Mend it, or name another file with --results.")
 
 
-def _outcome(row: dict[str, str]) -> Outcome:
+def _measured(row: dict[str, str]) -> Measurements:
     if None in row or None in row.values():
         raise ValueError("wrong number of cells")
-    return Outcome(**{name: kind(row[name]) for name, kind in get_type_hints(Outcome).items()})
+    return Measurements(
+        **{name: kind(row[name]) for name, kind in get_type_hints(Measurements).items()}
+    )

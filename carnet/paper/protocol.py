@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from carnet.errors import CarnetError
-from carnet.paper.datasets import Dataset
+from carnet.paper.datasets import DatasetSpec
 from carnet.paper.files import locate, plain_bytes
 from carnet.training.windows import Windows
 
@@ -30,7 +30,7 @@ class Splits(NamedTuple):
 class Benchmark:
     """A dataset's `values` [rows, channels], standardised by its training rows."""
 
-    dataset: Dataset
+    dataset: DatasetSpec
     values: np.ndarray
     sha256: str
 
@@ -58,7 +58,7 @@ class Benchmark:
         return Splits(fitting, fitting.at(origins(validation)), testing)
 
 
-def load(dataset: Dataset) -> Benchmark:
+def load(dataset: DatasetSpec) -> Benchmark:
     """Read the dataset. Nothing is cleaned, as nothing is in the published results."""
     path = locate(dataset)
     mend = f"Replace it with the file from {dataset.address}."
@@ -86,7 +86,7 @@ def load(dataset: Dataset) -> Benchmark:
     return Benchmark(dataset, standard, sha256)
 
 
-def _parse(dataset: Dataset, content: bytes) -> np.ndarray:
+def _parse(dataset: DatasetSpec, content: bytes) -> np.ndarray:
     file = BytesIO(content)
     if dataset.file.endswith(".npz"):
         return np.load(file)["data"][:, :, 0]

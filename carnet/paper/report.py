@@ -7,15 +7,15 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from carnet.paper.runs import Run
+from carnet.paper.runs import RunRecord
 from carnet.paper.settings import horizons, published
 
 SCORES = ("mse", "mae", "authors_mse", "authors_mae")
 
 
-def compared(run: Run) -> dict[str, Any]:
+def compared(run: RunRecord) -> dict[str, Any]:
     """The run's record, and the authors' scores at its horizon (None where their log has none)."""
-    mse, mae = published(run.job.dataset, run.job.horizon) or (None, None)
+    mse, mae = published(run.settings.dataset, run.settings.horizon) or (None, None)
     return run.row() | {"authors_mse": mse, "authors_mae": mae}
 
 

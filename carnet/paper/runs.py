@@ -1,4 +1,4 @@
-"""Train one job under the benchmark protocol, and score it on the test split."""
+"""Train one run under the benchmark protocol, and score it on the test split."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,14 +11,14 @@ from torch import nn
 
 from carnet.model.precision import compute_dtype
 from carnet.paper.protocol import Benchmark, Splits
-from carnet.paper.settings import Job
+from carnet.paper.settings import RunSettings
 from carnet.training import recipes
 from carnet.training.devices import hardware, pick_device
 from carnet.training.scoring import score
 from carnet.training.windows import Windows
 
 
-class Trained(NamedTuple):
+class TrainedModels(NamedTuple):
     """Models whose mean is the forecast, their names, and the epochs of the longest training."""
 
     members: Sequence[nn.Module]
@@ -27,11 +27,11 @@ class Trained(NamedTuple):
     val_mse: float
 
 
-Fit = Callable[[Job, Windows, Windows], Trained]
+FitFunction = Callable[[RunSettings, Windows, Windows], TrainedModels]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Measurements:
     """What a run measured, and on what. `seconds` covers training and scoring."""
 
     mse: float
@@ -46,45 +46,47 @@ class Outcome:
     torch_version: str
 
 
-class Run(NamedTuple):
-    job: Job
+class RunRecord(NamedTuple):
+    settings: RunSettings
     data_sha256: str
-    outcome: Outcome
+    measured: Measurements
 
     def row(self) -> dict[str, Any]:
-        return identity(self.job, self.data_sha256) | asdict(self.outcome)
+        return identity(self.settings, self.data_sha256) | asdict(self.measured)
 
 
-def identity(job: Job, data_sha256: str) -> dict[str, Any]:
+def identity(settings: RunSettings, data_sha256: str) -> dict[str, Any]:
     """All that must agree before one run may stand in for another."""
-    return asdict(job) | {"data_sha256": data_sha256, "carnet_version": version("carnet")}
+    return asdict(settings) | {"data_sha256": data_sha256, "carnet_version": version("carnet")}
 
 
-def settled(job: Job) -> Job:
-    """`job`, checked, with its backend, precision and device as they resolve here."""
-    job.config()
-    device = pick_device(job.device)
-    low = compute_dtype(job.plan().precision, device) == torch.bfloat16
-    backend = "fused" if job.backend == "auto" else job.backend
-    return replace(job, backend=backend, precision="bf16" if low else "fp32", device=str(device))
+def resolved(settings: RunSettings) -> RunSettings:
+    """`settings`, checked, with the backend, precision and device as they resolve here."""
+    settings.config()
+    device = pick_device(settings.device)
+    low = compute_dtype(settings.plan().precision, device) == torch.bfloat16
+    backend = "fused" if settings.backend == "auto" else settings.backend
+    return replace(
+        settings, backend=backend, precision="bf16" if low else "fp32", device=str(device)
+    )
 
 
-def splits_for(job: Job, data: Benchmark) -> Splits:
-    return data.splits(job.lookback, job.horizon, pick_device(job.device))
+def splits_for(settings: RunSettings, data: Benchmark) -> Splits:
+    return data.splits(settings.lookback, settings.horizon, pick_device(settings.device))
 
 
-def fit_carnet(job: Job, training: Windows, validation: Windows) -> Trained:
+def fit_carnet(settings: RunSettings, training: Windows, validation: Windows) -> TrainedModels:
     fitted = recipes.fit(
-        job.config(),
+        settings.config(),
         training,
         validation,
-        job.plan(),
-        recipe=job.recipe,
-        backend=job.backend,
+        settings.plan(),
+        recipe=settings.recipe,
+        backend=settings.backend,
         full_effort=True,
-        lookbacks=(job.other_lookback,) if job.other_lookback else (),
+        lookbacks=(settings.other_lookback,) if settings.other_lookback else (),
     )
-    return Trained(
+    return TrainedModels(
         fitted.members,
         [candidate.name for candidate in fitted.candidates if candidate.kept],
         max(len(candidate.history) for candidate in fitted.candidates),
@@ -92,14 +94,14 @@ def fit_carnet(job: Job, training: Windows, validation: Windows) -> Trained:
     )
 
 
-def execute(job: Job, data: Benchmark, fit: Fit = fit_carnet) -> Run:
+def execute(settings: RunSettings, data: Benchmark, fit: FitFunction = fit_carnet) -> RunRecord:
     """Train and score. `fit` is never handed a test row."""
-    job = settled(job)
-    training, validation, test = splits_for(job, data)
+    settings = resolved(settings)
+    training, validation, test = splits_for(settings, data)
     start = time.perf_counter()
-    trained = fit(job, training, validation)
+    trained = fit(settings, training, validation)
     tested = score(trained.members, test)
-    outcome = Outcome(
+    measured = Measurements(
         mse=tested.mse,
         mae=tested.mae,
         val_mse=trained.val_mse,
@@ -111,4 +113,4 @@ def execute(job: Job, data: Benchmark, fit: Fit = fit_carnet) -> Run:
         threads=torch.get_num_threads(),
         torch_version=str(torch.__version__),
     )
-    return Run(job, data.sha256, outcome)
+    return RunRecord(settings, data.sha256, measured)

@@ -14,8 +14,8 @@ Part = TypeVar("Part", CARNetConfig, Plan)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """Every setting that decides a run's score. Equal jobs on equal data are the same run.
+class RunSettings:
+    """Every setting that decides a run's score. Equal settings on equal data are the same run.
 
     `other_lookback` is a second look-back that the `auto` recipe may try, or 0.
     """
@@ -61,11 +61,11 @@ def horizons(dataset: str) -> list[int]:
     return [int(row["horizon"]) for row in _table("settings.csv") if row["dataset"] == dataset]
 
 
-def authors_job(dataset: str, horizon: int) -> Job:
+def authors_settings(dataset: str, horizon: int) -> RunSettings:
     """The run that the authors made for this dataset and horizon."""
     for row in _table("settings.csv"):
         if (row["dataset"], int(row["horizon"])) == (dataset, horizon):
-            return Job(
+            return RunSettings(
                 dataset=dataset,
                 horizon=horizon,
                 channels=int(row["channels"]),

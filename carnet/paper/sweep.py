@@ -1,4 +1,4 @@
-"""Run a list of jobs, dataset by dataset, and say how it goes."""
+"""Complete a list of runs, dataset by dataset, and say how it goes."""
 
 import sys
 from collections.abc import Sequence
@@ -9,50 +9,52 @@ from carnet.errors import CarnetError
 from carnet.paper.datasets import DATASETS, dataset_named
 from carnet.paper.ledger import Ledger
 from carnet.paper.protocol import load
-from carnet.paper.runs import Run, execute
-from carnet.paper.settings import Job, authors_job, horizons
+from carnet.paper.runs import RunRecord, execute
+from carnet.paper.settings import RunSettings, authors_settings, horizons
 
 
-class Sweep(NamedTuple):
+class SweepResult(NamedTuple):
     """The finished runs, and for each dataset that could not be had, why."""
 
-    runs: list[Run]
+    runs: list[RunRecord]
     missing: dict[str, str]
 
 
-def authors_jobs(dataset: str, horizon: int | None) -> list[Job]:
+def authors_runs(dataset: str, horizon: int | None) -> list[RunSettings]:
     """The authors' runs for one dataset or `all`, at one horizon or all four."""
     if dataset.lower() != "all":
         name = dataset_named(dataset).name
-        return [authors_job(name, h) for h in (horizons(name) if horizon is None else [horizon])]
-    jobs = [authors_job(name, h) for name in DATASETS for h in horizons(name)]
-    chosen = [job for job in jobs if horizon in (None, job.horizon)]
+        return [
+            authors_settings(name, h) for h in (horizons(name) if horizon is None else [horizon])
+        ]
+    planned = [authors_settings(name, h) for name in DATASETS for h in horizons(name)]
+    chosen = [settings for settings in planned if horizon in (None, settings.horizon)]
     if not chosen:
-        known = ", ".join(map(str, sorted({job.horizon for job in jobs})))
+        known = ", ".join(map(str, sorted({settings.horizon for settings in planned})))
         raise CarnetError(f"The paper has no run at horizon {horizon}. Choose from {known}.")
     return chosen
 
 
-def single(job: Job, ledger: Ledger | None) -> Sweep:
-    """Train one job, even if it is on record."""
-    data = load(DATASETS[job.dataset])
+def single(settings: RunSettings, ledger: Ledger | None) -> SweepResult:
+    """Train one run, even if it is on record."""
+    data = load(DATASETS[settings.dataset])
     if ledger:
         ledger.check()
-    run = execute(job, data)
+    run = execute(settings, data)
     if ledger:
         ledger.add(run)
-    return Sweep([run], {})
+    return SweepResult([run], {})
 
 
-def sweep(jobs: Sequence[Job], ledger: Ledger) -> Sweep:
-    """Complete the jobs. A dataset that cannot be had is passed over, unless it is the only one."""
+def sweep(planned: Sequence[RunSettings], ledger: Ledger) -> SweepResult:
+    """Complete the runs. A dataset that cannot be had is passed over, unless it is the only one."""
     print(f"Runs are recorded in {ledger.path}, and not trained again.", file=sys.stderr)
-    done = Sweep([], {})
-    for name, group in groupby(jobs, lambda job: job.dataset):
+    done = SweepResult([], {})
+    for name, group in groupby(planned, lambda settings: settings.dataset):
         try:
             data = load(DATASETS[name])
         except CarnetError as error:
-            if all(job.dataset == name for job in jobs):
+            if all(settings.dataset == name for settings in planned):
                 raise
             done.missing[name] = str(error)
             continue
@@ -60,14 +62,14 @@ def sweep(jobs: Sequence[Job], ledger: Ledger) -> Sweep:
         for run in ledger.complete(group, data):
             announce(run)
             runs.append(run)
-        done.runs.extend(sorted(runs, key=lambda run: run.job.horizon))
+        done.runs.extend(sorted(runs, key=lambda run: run.settings.horizon))
     return done
 
 
-def announce(run: Run) -> None:
-    job, outcome = run.job, run.outcome
+def announce(run: RunRecord) -> None:
+    settings, measured = run.settings, run.measured
     print(
-        f"{job.model} on {job.dataset} at {job.horizon}: "
-        f"MSE {outcome.mse:.3f}, MAE {outcome.mae:.3f}",
+        f"{settings.model} on {settings.dataset} at {settings.horizon}: "
+        f"MSE {measured.mse:.3f}, MAE {measured.mae:.3f}",
         file=sys.stderr,
     )

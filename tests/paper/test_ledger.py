@@ -7,8 +7,8 @@ from carnet import CarnetError
 from carnet.paper.datasets import DATASETS
 from carnet.paper.ledger import Ledger
 from carnet.paper.protocol import load
-from carnet.paper.runs import Outcome, Run, fit_carnet, settled
-from carnet.paper.settings import authors_job
+from carnet.paper.runs import Measurements, RunRecord, fit_carnet, resolved
+from carnet.paper.settings import authors_settings
 
 
 @pytest.fixture
@@ -23,30 +23,32 @@ def ledger(tmp_path):
 
 @pytest.fixture
 def run(data, ledger):
-    job = replace(authors_job("ETTh1", 96), backend="fused", precision="fp32", device="cpu")
-    outcome = Outcome(1 / 3, 2 / 3, 0.7, 2, 1.5, 10, "a, b; c", "CPU", 1, "2.11")
-    run = Run(settled(job), data.sha256, outcome)
+    settings = replace(
+        authors_settings("ETTh1", 96), backend="fused", precision="fp32", device="cpu"
+    )
+    measured = Measurements(1 / 3, 2 / 3, 0.7, 2, 1.5, 10, "a, b; c", "CPU", 1, "2.11")
+    run = RunRecord(resolved(settings), data.sha256, measured)
     ledger.add(run)
     return run
 
 
 def test_a_record_serves_only_its_own_settings_and_data(ledger, run, data):
-    assert ledger.find(run.job, data) == run
-    assert ledger.find(run.job, replace(data, sha256="other")) is None
+    assert ledger.find(run.settings, data) == run
+    assert ledger.find(run.settings, replace(data, sha256="other")) is None
     words = {"model": "SOFTS", "dataset": "ETTh2", "recipe": "auto", "variant": "no_mhca"}
     words |= {"backend": "reference", "precision": "bf16", "instance_norm": False, "dropout": 0.5}
     words["heads"] = 4
-    for name, value in asdict(run.job).items():
+    for name, value in asdict(run.settings).items():
         if name != "device":
             other = words[name] if name in words else value * 2 or 336
-            assert ledger.find(replace(run.job, **{name: other}), data) is None, name
+            assert ledger.find(replace(run.settings, **{name: other}), data) is None, name
 
 
 def test_a_record_from_another_device_or_version_is_not_used(ledger, run, data):
     text = ledger.path.read_text()
     for old, new in ((",cpu,", ",cuda,"), (f",{run.row()['carnet_version']},", ",0.0.1,")):
         ledger.path.write_text(text.replace(old, new))
-        assert ledger.find(run.job, data) is None
+        assert ledger.find(run.settings, data) is None
 
 
 def test_a_foreign_or_damaged_file_is_left_alone(ledger, run):
@@ -58,7 +60,7 @@ def test_a_foreign_or_damaged_file_is_left_alone(ledger, run):
 
 
 def test_two_sweeps_share_out_their_jobs(ledger, data, scored):
-    jobs = [authors_job("ETTh1", horizon) for horizon in (96, 192)]
+    planned = [authors_settings("ETTh1", horizon) for horizon in (96, 192)]
     began, release = threading.Event(), threading.Event()
 
     def held(*arguments):
@@ -66,12 +68,12 @@ def test_two_sweeps_share_out_their_jobs(ledger, data, scored):
         release.wait(60)
         return fit_carnet(*arguments)
 
-    other = threading.Thread(target=lambda: list(ledger.complete(jobs[:1], data, held)))
+    other = threading.Thread(target=lambda: list(ledger.complete(planned[:1], data, held)))
     other.start()
     began.wait(60)
-    ours = Ledger(ledger.path).complete(jobs, data)
+    ours = Ledger(ledger.path).complete(planned, data)
     first = next(ours)
     release.set()
-    assert [first.job.horizon, next(ours).job.horizon] == scored == [192, 96]
+    assert [first.settings.horizon, next(ours).settings.horizon] == scored == [192, 96]
     other.join()
     assert len(ledger.rows()) == 2

@@ -6,7 +6,7 @@ from carnet import CarnetError
 from carnet.paper.datasets import DATASETS
 from carnet.paper.protocol import load
 from carnet.paper.settings import published
-from carnet.paper.sweep import authors_jobs
+from carnet.paper.sweep import authors_runs
 
 CPU = torch.device("cpu")
 
@@ -97,8 +97,10 @@ def test_the_real_files_match_their_checksums(real_data, name, windows):
 
 
 def test_all_48_settings_are_valid_and_all_but_two_have_a_score():
-    jobs = authors_jobs("all", None)
-    assert len(jobs) == 48
-    assert all(job.config().channels == DATASETS[job.dataset].channels for job in jobs)
-    unscored = [(j.dataset, j.horizon) for j in jobs if not published(j.dataset, j.horizon)]
+    planned = authors_runs("all", None)
+    assert len(planned) == 48
+    assert all(
+        settings.config().channels == DATASETS[settings.dataset].channels for settings in planned
+    )
+    unscored = [(j.dataset, j.horizon) for j in planned if not published(j.dataset, j.horizon)]
     assert unscored == [("Traffic", 336), ("Traffic", 720)]

@@ -4,21 +4,21 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from bench.paper import lab as laboratory
+from bench.paper import runner as runner_module
 from bench.paper.__main__ import main
-from bench.paper.lab import MODELS, Lab, stated_job
+from bench.paper.runner import MODELS, StudyRunner, stated_settings
 from bench.paper.summary import summary
 from carnet import cli
 from carnet.paper.datasets import DATASETS
 from carnet.paper.ledger import Ledger
 from carnet.paper.protocol import load
-from carnet.paper.runs import Outcome, Run, execute
+from carnet.paper.runs import Measurements, RunRecord, execute
 
 
 @pytest.fixture
 def study(small, monkeypatch):
-    for model, sizes in laboratory._SIZES.items():
-        monkeypatch.setitem(laboratory._SIZES, model, sizes | {"d_model": 16, "max_epochs": 2})
+    for model, sizes in runner_module._SIZES.items():
+        monkeypatch.setitem(runner_module._SIZES, model, sizes | {"d_model": 16, "max_epochs": 2})
 
     def conduct(name, options=""):
         main([name, "ETTh1", "--horizons", "96", "--out", "out", *options.split()])
@@ -67,23 +67,23 @@ def test_plotted_forecasts_line_up_with_the_truth(study):
 
 def test_a_budget_borrows_only_a_run_that_stopped_within_it(small, scored):
     data = load(DATASETS["ETTh1"])
-    lab = Lab(
+    runner = StudyRunner(
         data, Ledger(Path("runs.csv")), {"max_epochs": 30, "patience": 1, "learning_rate": 0.1}
     )
-    stopped = lab.run("CARNet", 96).outcome
+    stopped = runner.run("CARNet", 96).measured
     assert stopped.epochs < 30
-    borrowed = lab.run("CARNet", 96, max_epochs=stopped.epochs)
+    borrowed = runner.run("CARNet", 96, max_epochs=stopped.epochs)
     assert len(scored) == 1
-    assert execute(borrowed.job, data).outcome.mse == stopped.mse
-    assert lab.run("CARNet", 96, max_epochs=1).outcome.epochs == 1
+    assert execute(borrowed.settings, data).measured.mse == stopped.mse
+    assert runner.run("CARNet", 96, max_epochs=1).measured.epochs == 1
 
 
 def test_the_summary_counts_only_standard_runs_and_marks_the_rest():
     def rows(name, mse, mae, horizons=(96, 192, 336, 720), sha256=None, **changes):
-        outcome = Outcome(mse, mae, 0, 1, 1, 1, "", "CPU", 1, "")
+        measured = Measurements(mse, mae, 0, 1, 1, 1, "", "CPU", 1, "")
         for horizon in horizons:
-            job = replace(stated_job("CARNet", name, horizon), **changes)
-            row = Run(job, sha256 or DATASETS[name].sha256, outcome).row()
+            settings = replace(stated_settings("CARNet", name, horizon), **changes)
+            row = RunRecord(settings, sha256 or DATASETS[name].sha256, measured).row()
             yield {column: str(value) for column, value in row.items()}
 
     text = summary(
