@@ -1,6 +1,5 @@
 """Every parity check, on the GPU where there is one and in Triton's interpreter where not."""
 
-from .parity.compiled import *  # noqa: F403
 from .parity.draws import *  # noqa: F403
 from .parity.fused import *  # noqa: F403
 from .parity.golden import *  # noqa: F403

@@ -1,5 +1,6 @@
 """Runs the real kernels, and holds every call of one to its twin on the same arguments."""
 
+import importlib
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -15,8 +16,7 @@ from carnet.model import forward
 from carnet.model.parity import gap
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-# The interpreter computes bf16 wrongly and silently, so fp16 stands in for it there.
-HALVES = [torch.float16, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float16]
+HALVES = [torch.bfloat16, torch.float16]
 
 
 def copied(value, wide):
@@ -64,6 +64,7 @@ def assert_within_rule(gaps):
 def kernels(size_class, audit=True):
     """Run the kernels with the tiles of `size_class`. Yields the launchers that were audited."""
     pytest.importorskip("triton")
+    importlib.import_module(".interpreter", __package__)
     if DEVICE.type == "cuda" and dispatch.implementation(DEVICE)[0] != "triton":
         pytest.skip(dispatch.implementation(DEVICE)[1])
     seen, call, new_empty = set(), dispatch.Operation.__call__, torch.Tensor.new_empty

@@ -1,95 +1,115 @@
 """Compile the kernels of whole training and scoring passes for a card that need not be here.
 
-The interpreter accepts code that the compiler rejects, and an oversized kernel compiles and fails
-only at its launch. Run as `python compile.py ARCH CASE...`, without TRITON_INTERPRET. It prints
-each compiled kernel as a line of JSON.
+Run as `python -m tests.parity.compile ARCH CASE...`, without TRITON_INTERPRET. It prints each
+compiled kernel as a line of JSON.
 """
 
 import contextlib
 import json
 import sys
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from carnet import CARNet, CARNetConfig, CarnetError
-from carnet.kernels import dispatch
+from carnet.kernels import dispatch, hazard, offline
+from carnet.kernels.language import kernel, tl
 from carnet.kernels.tiles import Tile
 from carnet.model import forward
+from carnet.model.predictor import Predictor
 from carnet.training import scoring
 from carnet.training.plan import Plan
-from carnet.training.scoring import score
 from carnet.training.step import Step
 from carnet.training.windows import Windows
 
 PAPER = {"d_model": 256, "d_core": 128, "d_ff": 256}
 ODD = {"lookback": 31, "horizon": 13, "d_model": 40, "d_core": 24, "d_ff": 56, "dropout": 0.1}
 
-# Batch, precision, sizes, and whether to go through the interfaces beyond the training step.
-CASES = {
-    "few": (32, "bf16", {"channels": 7, **PAPER}, False),
-    "few-again": (1, "bf16", {"channels": 16, **PAPER}, False),
-    "some": (16, "bf16", {"channels": 321, **PAPER}, False),
-    "many": (16, "bf16", {"channels": 862, **PAPER}, False),
-    "many-again": (17, "bf16", {"channels": 1024, **PAPER}, False),
-    "wide": (16, "bf16", {"channels": 862, **PAPER, "d_model": 1024}, True),
-    "fp32-few": (3, "fp32", {"channels": 5, **ODD}, True),
-    "fp32-many": (16, "fp32", {"channels": 862, **PAPER}, False),
+# Batch, precision and sizes.
+SHAPES = {
+    "few": (32, "bf16", {"channels": 7, **PAPER}),
+    "few-again": (1, "bf16", {"channels": 16, **PAPER}),
+    "some": (16, "bf16", {"channels": 321, **PAPER}),
+    "many": (16, "bf16", {"channels": 862, **PAPER, "d_model": 512, "d_ff": 512}),
+    "many-again": (17, "bf16", {"channels": 1024, **PAPER, "d_model": 512, "d_ff": 512}),
+    "wide": (16, "bf16", {"channels": 862, **PAPER, "d_model": 1024}),
+    "fp32-few": (3, "fp32", {"channels": 5, **ODD}),
+    "fp32-many": (16, "fp32", {"channels": 862, **PAPER}),
 }
 
 
+def step(model, windows, precision):
+    plan = Plan(batch_size=len(windows), precision=precision, average=True)
+    training = Step(model, windows, plan, model.config.lookback)
+    training.begin(torch.arange(len(windows)), 1e-3)
+    training()
+
+
+def backward(model, windows, precision):
+    x = torch.zeros(len(windows), model.config.lookback, model.config.channels, requires_grad=True)
+    with torch.autocast("cpu", enabled=precision == "bf16"):
+        model(x, windows.origins).sum().backward()
+
+
+def score(model, windows, precision):
+    for origins in (windows.origins, windows.origins[:1].repeat(len(windows))):  # tables or none
+        with contextlib.suppress(CarnetError):  # nothing ran, so the sums are arbitrary
+            scoring.score([model], windows.at(origins), precision=precision)
+
+
+def predict(model, windows, precision):
+    x = torch.zeros(len(windows), model.config.lookback, model.config.channels)
+    Predictor(model, precision)(x, windows.origins)
+
+
+@kernel
+def _activated_product(x, y, out, STAGES: tl.constexpr):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for block in tl.range(101, num_stages=STAGES):  # too long to be unrolled
+        left = tl.erf(tl.load(x + block * 4096 + at)).to(tl.bfloat16)
+        total = tl.dot(left, tl.load(y + block * 4096 + at), total)
+    tl.store(out + at, total)
+
+
 def run(case):
-    batch, precision, sizes, everything = CASES[case]
-    model = CARNet(config := CARNetConfig(**sizes))
-    series = torch.zeros(300, config.channels)
-    windows = Windows(
-        series, series, torch.arange(300), torch.arange(96, 96 + batch), config.horizon
-    )
-    step = Step(
-        model, windows, Plan(batch_size=batch, precision=precision, average=True), config.lookback
-    )
-    step.begin(torch.arange(batch), 1e-3)
-    step()
-    if everything:
-        x = torch.zeros(batch, config.lookback, config.channels, requires_grad=True)
-        with torch.autocast("cpu", enabled=precision == "bf16"):
-            model(x, torch.arange(batch)).sum().backward()
-        for models in ([model], [model, model]):
-            with contextlib.suppress(CarnetError):  # nothing ran, so the sums are arbitrary
-                score(models, windows.at(torch.full((batch,), 96)), precision=precision)
+    """`case` is "SHAPE:TASK", or "racing" or "waiting" for a loop that computes its operand."""
+    if case in ("racing", "waiting"):
+        x = torch.zeros(4096)
+        dispatch.launch(_activated_product, (1,), x, x.bfloat16(), x, 3 if case == "racing" else 1)
+        return
+    shape, task = case.split(":")
+    batch, precision, sizes = SHAPES[shape]
+    model = CARNet(config := CARNetConfig(**sizes), "fused")
+    series, origins = torch.zeros(300, config.channels), torch.arange(96, 96 + batch)
+    windows = Windows(series, series, torch.arange(300), origins, config.horizon)
+    {f.__name__: f for f in (step, backward, score, predict)}[task](model, windows, precision)
+
+
+def describe(launch):
+    compiled = launch.compiled
+    code = offline.machine_code(compiled) if "wgmma" in compiled.asm["ptx"] else None
+    return {
+        "triton": triton.__version__,
+        "kernel": compiled.name,
+        "tile": [launch.options.get(name) for name in Tile._fields],
+        "wgmma": bool(code) and any(i.opcode.startswith("HGMMA") for i in code),
+        "hazards": len(hazard.overwritten_operands(code)) if code else 0,
+        **offline.resources(compiled)._asdict(),
+    }
 
 
 def main(arch, *cases):
-    target = GPUTarget("cuda", int(arch), 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: target,
-        )
-    )
     forward.COPYING_DEVICES, scoring._CPU_ROWS = (), 2**18
     seen = set()
-
-    def compile_only(kernel, grid, args, options):
-        compiled = kernel.warmup(*args, grid=grid, **options)
-        assert all(size < 2**16 for size in grid[1:])
-        if compiled.hash not in seen:
-            seen.add(compiled.hash)
-            tile = [options.get(name) for name in Tile._fields]
-            record = {
-                "case": case,
-                "kernel": compiled.name,
-                "tile": tile,
-                "shared": compiled.metadata.shared,
-            }
-            print(json.dumps(record), flush=True)
-
-    with dispatch.intercepted(compile_only):
-        for case in cases:
+    for case in cases:
+        with offline.compiling(int(arch)) as launches:
             run(case)
+        for launch in launches:
+            assert all(size < 2**16 for size in launch.grid[1:])
+            if launch.compiled.hash not in seen:
+                seen.add(launch.compiled.hash)
+                print(json.dumps({"case": case, **describe(launch)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from carnet.training.windows import Windows
 
 from .audit import DEVICE, HALVES, assert_within_rule, kernels
 
-__all__ = ["TestKernels", "TestOnACard", "TestTwins"]
+__all__ = ["TestInterpreter", "TestKernels", "TestOnACard", "TestTwins"]
 
 # Batch, and channels, lookback, horizon, cycle, d_model, d_core, d_ff, heads, layers.
 SHAPES = {
@@ -84,6 +84,24 @@ def _activations(x, value, slope):
     tl.store(slope + at, product.gelu_slope(tl.load(x + at), tl.bfloat16))
 
 
+@kernel
+def _in_bf16(x, y, out):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    a, b = tl.load(x + at).to(tl.bfloat16), tl.load(y + at)
+    tl.store(out + at, tl.dot(a, b))
+    tl.store(out + 256 + at, tl.where(a < b, a * b, -a))
+
+
+class TestInterpreter:
+    def test_bf16_is_rounded_compared_and_multiplied_as_pytorch_does(self):
+        x, y = torch.randn(2, 16, 16, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        a, b, out = x.bfloat16(), y.bfloat16(), x.new_empty(2, 16, 16)
+        with kernels(0):
+            dispatch.launch(_in_bf16, (1,), x, b, out)
+        torch.testing.assert_close(out[0], (a.double() @ b.double()).float())
+        assert torch.equal(out[1], torch.where(a < b, a * b, -a).float())
+
+
 class TestKernels:
     @pytest.mark.parametrize(
         ("shape", "size_class"),
@@ -144,16 +162,18 @@ class TestKernels:
         torch.testing.assert_close(ours, [y, *torch.autograd.grad(y, model.parameters())])
 
     def test_sums_over_very_many_channels_are_split(self):
+        x, grids = torch.rand(2 * 3001, 5, device=DEVICE), []
+        with dispatch.intercepted(lambda kernel, grid, *_: grids.append(grid)):
+            sums.sample_sums(x, 2)
+        assert grids == [(4, 1), (2, 1)]  # two parts of each sample, and then their sum
         with kernels(2) as seen:
-            sums.sample_sums(torch.rand(2 * 3001, 5, device=DEVICE), 2)
-        assert seen
+            sums.sample_sums(x, 2)
+        assert seen == {sums.sample_sums.launcher}
 
-    def test_gelu_for_bf16_is_within_its_rounding(self, monkeypatch):
+    def test_gelu_for_bf16_is_within_its_rounding(self):
         x = torch.linspace(-6, 6, 1024, device=DEVICE)
         value, slope = torch.empty_like(x), torch.empty_like(x)
         with kernels(0):
-            if DEVICE.type == "cpu":  # the interpreter runs no assembly
-                monkeypatch.setattr(product, "_tanh", lambda x: 2 / (1 + tl.exp(-2 * x)) - 1)
             dispatch.launch(_activations, (1,), x, value, slope)
         exact = torch.nn.functional.gelu(x.requires_grad_())
         rounding = torch.finfo(torch.bfloat16).eps / 2
