@@ -5,6 +5,7 @@ A *tick* is the number of a grid point. Neither depends on where any data starts
 """
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
 WORKWEEK = "1111100"
+MONDAY = -3 * DAY  # the instant at which the week of 1 January 1970 began
 
 _EPOCH = np.datetime64(0, "D")
 _UNITS = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND}
@@ -48,10 +50,11 @@ def to_months(wall: np.ndarray) -> np.ndarray:
 class Clock:
     """A step of `size` units, and where its grid lies.
 
-    The unit "count" is for data whose time is a whole number with no calendar.
+    The unit "count" is for data whose time is a whole number with no calendar. A "business
+    hour" clock steps by `size` microseconds, but only through the open `hours` of the week.
     """
 
-    unit: Literal["microsecond", "business day", "month", "count"]
+    unit: Literal["microsecond", "business hour", "business day", "month", "count"]
     size: int = 1
     offset: int = 0  # the grid's shift from 1970; for business days and months, the time of day
     timezone: str | None = None
@@ -60,6 +63,7 @@ class Clock:
     day: int = 1  # of the month; 31 is the last
     weekdays: str | None = None  # the days that have rows, Monday first, as in WORKWEEK
     slack: int = 0  # how far a stamp may lie from its grid point
+    hours: tuple[tuple[int, int], ...] = ()  # each opening and closing, in steps from Monday 00:00
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values; `Clock.from_dict` reverses it."""
@@ -67,13 +71,14 @@ class Clock:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Clock":
-        return cls(**fields)
+        return cls(**{**fields, "hours": tuple(map(tuple, fields.get("hours", ())))})
 
     @property
     def step(self) -> str:
         """The step in words, such as "15 minutes" or "1 quarter"."""
         units = {
             "microsecond": {**_UNITS, "millisecond": 1000},
+            "business hour": _UNITS,
             "month": {"year": 12, "quarter": 3},
         }.get(self.unit, {})
         name, length = next(
@@ -86,6 +91,10 @@ class Clock:
         """The calendar's cycles at this step, in steps, shortest first."""
         if self.unit == "business day":
             return [(self.weekdays or WORKWEEK).count("1")]
+        if self.unit == "business hour":
+            per_day = set(np.bincount(self._open * self.size // DAY).tolist()) - {0}
+            lengths = {len(self._open), *(per_day if len(per_day) == 1 else ())}
+            return sorted(lengths - {1})
         spans = {
             "microsecond": [MINUTE, HOUR, DAY, WEEK, *([52 * WEEK] if self.size >= WEEK else [])],
             "month": [3, 12],
@@ -118,6 +127,9 @@ class Clock:
         elif self.unit == "business day":
             days = np.busday_offset(_EPOCH, ticks, "forward", self.weekdays or WORKWEEK)
             start = days.view(np.int64) * DAY
+        elif self.unit == "business hour":
+            weeks, place = np.divmod(ticks, len(self._open))
+            start = MONDAY + weeks * WEEK + self._open[place] * self.size
         else:
             start = ticks * self.size
         if not self.wall or self.timezone in (None, "UTC"):
@@ -136,9 +148,20 @@ class Clock:
             days = ((time + DAY // 2) // DAY).view("M8[D]")
             start = np.busday_offset(_EPOCH, 0, "forward", self.weekdays or WORKWEEK)
             ticks = np.busday_count(start, days, self.weekdays or WORKWEEK).astype(np.int64)
+        elif self.unit == "business hour":
+            weeks, step = np.divmod(
+                (time - MONDAY + self.size // 2) // self.size, WEEK // self.size
+            )
+            ticks = weeks * len(self._open) + np.searchsorted(self._open, step)
         else:
             ticks = (time + self.size // 2) // self.size
         return ticks, np.abs(self.instants(ticks) - instants) <= self.slack
+
+    @cached_property
+    def _open(self) -> np.ndarray:
+        """The open steps of a week, counted from Monday 00:00."""
+        steps = range(WEEK // self.size)
+        return np.concatenate([np.array(steps[first:stop], np.int64) for first, stop in self.hours])
 
     def _days_of_months(self, months: np.ndarray) -> np.ndarray:
         first = months.view("M8[M]").astype("M8[D]")

@@ -5,7 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from carnet.data.clock import DAY, HOUR, MINUTE, SECOND, WEEK, WORKWEEK, Clock, to_months, to_wall
+from carnet.data.clock import (
+    DAY,
+    HOUR,
+    MINUTE,
+    MONDAY,
+    SECOND,
+    WEEK,
+    WORKWEEK,
+    Clock,
+    to_months,
+    to_wall,
+)
 from carnet.errors import CarnetError
 
 MAX_OFF_GRID = 0.01  # share of stamps that may be left out for lying between grid points
@@ -33,7 +44,10 @@ def find_clock(instants: np.ndarray, timezone: str | None, *, calendar: bool = T
         placed.append(np.count_nonzero(np.diff(ticks[on_grid])) + on_grid.any())
         if placed[-1] == len(instants):
             break
-    return _without_days_off(clocks[int(np.argmax(placed))], instants)
+    clock = clocks[int(np.argmax(placed))]
+    if clock.unit != "microsecond" or DAY % clock.size or clock.size < SECOND:
+        return clock
+    return (_without_days_off if clock.size == DAY else _without_closed_hours)(clock, instants)
 
 
 def _commonest(numbers: np.ndarray) -> int:
@@ -46,7 +60,7 @@ def _candidates(instants: np.ndarray, timezone: str | None) -> Iterator[Clock]:
     wall = to_wall(instants, timezone)
     gaps = np.diff(instants)
     size, typical = _commonest(gaps), float(np.median(gaps))
-    monthly = list(_monthly(wall, timezone)) if typical >= 27 * DAY else []
+    monthly = list(_monthly(wall, timezone)) if typical >= 25 * DAY else []
     yield from monthly
 
     # Hours are elapsed time and days follow the wall clock, unless the stamps say otherwise.
@@ -65,6 +79,13 @@ def _candidates(instants: np.ndarray, timezone: str | None) -> Iterator[Clock]:
     for offset in (0, centre) if size <= DAY else (centre,):
         yield Clock("microsecond", size, offset, timezone, size >= DAY, slack=size // 5)
 
+    # A meter that is read on some day of nearly every month.
+    for clock in monthly:
+        loose = replace(clock, slack=17 * DAY)
+        months = np.diff(loose.locate(instants)[0])
+        if clock.weekdays is None and months.all() and np.mean(months == 1) > 0.8:
+            yield loose
+
 
 def _monthly(wall: np.ndarray, timezone: str | None) -> Iterator[Clock]:
     months = to_months(wall)
@@ -73,20 +94,18 @@ def _monthly(wall: np.ndarray, timezone: str | None) -> Iterator[Clock]:
         return
     days = wall // DAY - months.view("M8[M]").astype("M8[D]").view(np.int64) + 1
     time_of_day, month = _commonest(wall % DAY), _commonest(months % size)
+    near, far = (31, 1) if np.median(days) > 15 else (1, 31)  # a stamp keeps its month if it can
     for weekdays in (None, WORKWEEK):
-        for day in (31, 1, _commonest(days)):
+        for day in (near, _commonest(days), 15, far):
             yield Clock("month", size, time_of_day, timezone, True, month, day, weekdays)
 
 
 def _without_days_off(clock: Clock, instants: np.ndarray) -> Clock:
     """Business days in place of a daily `clock`, if some days of the week hardly have a row."""
-    if clock.size != DAY or not clock.wall:
+    if not clock.wall:
         return clock
     days = (to_wall(instants, clock.timezone) - clock.offset + DAY // 2) // DAY
-    counts = np.bincount((days + 3) % 7, minlength=7)  # 1970 began on a Thursday
-    lone = counts <= MAX_OFF_GRID * len(days)
-    if counts[lone].sum() <= MAX_OFF_GRID * len(days):
-        counts[lone] = 0
+    counts = _without_strays(np.bincount((days - MONDAY // DAY) % 7, minlength=7))
     weekdays = "".join("1" if count else "0" for count in counts)
     span = days[-1] - days[0]
     if not counts[5:].any() and 6 <= span < 28:
@@ -94,3 +113,41 @@ def _without_days_off(clock: Clock, instants: np.ndarray) -> Clock:
     elif counts.all() or span < 28:
         return clock
     return replace(clock, unit="business day", size=1, weekdays=weekdays)
+
+
+def _without_closed_hours(clock: Clock, instants: np.ndarray) -> Clock:
+    """Business hours in place of `clock`, if some times of the week hardly have a row."""
+    ticks, on_grid = clock.locate(instants)
+    if (np.diff(ticks) <= 1).all():
+        return clock
+    wall = to_wall(clock.instants(ticks[on_grid]), clock.timezone)
+    offset, day = _commonest(wall % clock.size), DAY // clock.size
+    if np.mean(wall % clock.size != offset) > MAX_OFF_GRID:
+        return clock
+    steps = np.unique((wall - MONDAY) // clock.size)
+    nights = _never(steps, day)
+    closed = np.tile(nights, 7) | _never(steps, 7 * day)
+    if (steps // day % 7 < 5).all() and (nights.any() or 6 * day <= np.ptp(steps) < 28 * day):
+        closed[5 * day :] = True
+    if not closed.any():
+        return clock
+    edges = np.flatnonzero(np.diff(closed, prepend=True, append=True)).reshape(-1, 2)
+    hours = tuple(map(tuple, edges.tolist()))
+    return replace(clock, unit="business hour", offset=offset, wall=True, hours=hours)
+
+
+def _never(steps: np.ndarray, period: int) -> np.ndarray:
+    """The places in `period` that `steps` never reach, unless gaps at random explain as many."""
+    places = np.arange(period)
+    counts = _without_strays(np.bincount(steps % period, minlength=period))
+    chances = (steps[-1] - places) // period - (steps[0] - 1 - places) // period
+    seen, never = counts > 0, (counts == 0) & (chances > 1)
+    lacking = ((chances - counts)[seen].sum() + 0.1) / ((chances - 1)[seen].sum() + 0.1)
+    by_chance = (lacking ** chances[chances > 1]).sum()
+    return never & (by_chance < 0.001 or never.sum() > 5 * by_chance + 2)
+
+
+def _without_strays(counts: np.ndarray) -> np.ndarray:
+    """Rows for each time of the week, with 0 for those that hardly have any."""
+    rare = 20 * counts <= counts.max()
+    return np.where(rare & (counts[rare].sum() <= MAX_OFF_GRID * counts.sum()), 0, counts)
