@@ -1,7 +1,10 @@
 """Write a result frame so that its names stay text in a spreadsheet."""
 
+import math
 import os
 import re
+from datetime import date
+from numbers import Real
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -11,8 +14,9 @@ from carnet.errors import CarnetError
 
 _FORMATS = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+# Where a formula could begin: also after ";" or a tab, at which some spreadsheets split a line.
+_FORMULA = re.compile(r"^(?=[\t\r])|(?:^|(?<=[;\t\n]))(?=[\s\"]*[=+\-@])")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def check_format(path: str | os.PathLike[str]) -> str:
@@ -21,6 +25,15 @@ def check_format(path: str | os.PathLike[str]) -> str:
         if str(path).lower().endswith(ending):
             return ending
     raise CarnetError(f"{path} has no known format. End its name in {', '.join(_FORMATS)}.")
+
+
+def check_size(path: str | os.PathLike[str], rows: int, columns: int) -> None:
+    """Refuse a result of this size if `path` names a workbook, and a sheet could not hold it."""
+    if check_format(path) == ".xlsx" and (rows >= _SHEET_ROWS or columns > _SHEET_COLUMNS):
+        raise CarnetError(
+            f"The result has {rows:,} rows of {columns:,} columns, and a sheet holds at most "
+            f"{_SHEET_ROWS - 1:,} rows of {_SHEET_COLUMNS:,}. Write CSV or Parquet."
+        )
 
 
 def write_frame(frame: pd.DataFrame, target: str | os.PathLike[str] | IO[str]) -> None:
@@ -40,9 +53,8 @@ def write_frame(frame: pd.DataFrame, target: str | os.PathLike[str] | IO[str]) -
     elif ending == ".xlsx":
         _write_workbook(frame, target)
     else:
-        text = frame.select_dtypes(exclude=["number", "datetime", "datetimetz"]).columns
-        for name in text:
-            frame[name] = frame[name].map(_as_text)
+        for name in frame.columns[[dtype.kind in "OU" for dtype in frame.dtypes]]:
+            frame[name] = frame[name].astype("category").map(_as_text, na_action="ignore")
         frame.rename(columns=_as_text).to_csv(
             target,
             sep="\t" if ending.startswith(".tsv") else ",",
@@ -56,27 +68,26 @@ def _as_text(cell: Any) -> Any:
     """A spreadsheet shows a cell that begins with an apostrophe, and does not evaluate it."""
     if not isinstance(cell, str):
         return cell
-    return ("'" if _FORMULA.match(cell) else "") + cell.replace("\r", " ")
+    return _FORMULA.sub("'", cell).replace("\r", " ")
 
 
 def _write_workbook(frame: pd.DataFrame, target: Any) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
-    if len(frame) >= _SHEET_ROWS or frame.shape[1] > _SHEET_COLUMNS:
-        raise CarnetError(
-            f"A sheet cannot hold {len(frame):,} rows of {frame.shape[1]:,} columns. "
-            "Write CSV or Parquet."
-        )
+    check_size(target, *frame.shape)
     book = Workbook(write_only=True)
     sheet = book.create_sheet("forecast")
 
     def to_cell(value: Any) -> Any:
-        if isinstance(value, pd.Timestamp) and value.tz:  # a sheet's dates have no zone
-            value = value.isoformat(" ")
-        if not isinstance(value, str):
-            return None if pd.isna(value) else value
-        cell = WriteOnlyCell(sheet, _CONTROL.sub(" ", value))
+        if pd.isna(value):
+            return None
+        if isinstance(value, date):  # a sheet's dates have no zone, and begin in 1900
+            if value.year >= 1900 and not getattr(value, "tzinfo", None):
+                return value
+        elif isinstance(value, Real) and math.isfinite(value):
+            return value
+        cell = WriteOnlyCell(sheet, _CONTROL.sub(" ", str(value)))
         cell.data_type = "s"
         return cell
 

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from carnet.data import read_series, write_frame
+from carnet.data.writing import check_size
 from carnet.errors import CarnetError
 
 INDEX = pd.date_range("2024-03-30", periods=40, freq="h", name="when")
@@ -37,3 +38,25 @@ def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(CarnetError, match="parquet"):
         write_frame(FRAME, tmp_path / "out.doc")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_no_part_of_a_name_becomes_a_formula(dtype):
+    names = pd.Series(["a;=1+1;", " +b", "c-d", "\te", None], dtype=dtype)
+    write_frame(pd.DataFrame({"id": names, "y": -1}), stream := io.StringIO())
+    assert stream.getvalue() == "id,y\na;'=1+1;,-1\n' +b,-1\nc-d,-1\n'\te,-1\n,-1\n"
+
+
+def test_dates_before_1900_are_text_in_a_workbook(tmp_path):
+    frame = FRAME.set_axis(pd.date_range("1880", periods=40, freq="YS", name="when"))
+    write_frame(frame, tmp_path / "out.xlsx")
+    assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["A2"].value == "1880-01-01 00:00:00"
+    assert read_series(tmp_path / "out.xlsx").to_csv() == frame.to_csv()
+
+
+@pytest.mark.parametrize("size", [(1_048_576, 3), (24, 16_385)])
+def test_a_result_too_large_for_a_sheet_is_known_in_advance(size):
+    check_size("out.csv", *size)
+    check_size("out.xlsx", 1_048_575, 16_384)
+    with pytest.raises(CarnetError, match="CSV or Parquet"):
+        check_size("out.xlsx", *size)
