@@ -1,17 +1,12 @@
 """Find a dataset's file: in the folder CARNET_DATA, or else in a cache that downloads fill."""
 
 import gzip
-import hashlib
 import os
-import shutil
 import zlib
-from http.client import HTTPException
 from pathlib import Path
-from urllib.request import urlopen
 
 from carnet.errors import CarnetError
 from carnet.paper.datasets import DatasetSpec
-from carnet.training.atomic import replacing
 
 TIMEOUT_SECONDS = 30
 
@@ -25,7 +20,7 @@ def locate(dataset: DatasetSpec) -> Path:
     own = os.environ.get("CARNET_DATA")
     folder = Path(own).expanduser() if own else cache_folder()
     for path in (folder / dataset.file, folder / f"{dataset.file}.gz"):
-        if path.is_file():
+        if path.is_file() and path.stat().st_size:
             return path
     mend = f"Get {dataset.file} from {dataset.address} and put it in {folder}"
     if dataset.by_hand:
@@ -36,7 +31,7 @@ def locate(dataset: DatasetSpec) -> Path:
         )
     try:
         return _download(dataset, folder)
-    except (OSError, EOFError, HTTPException, zlib.error, CarnetError) as error:
+    except (OSError, EOFError, zlib.error, ValueError) as error:
         raise CarnetError(f"Could not download {dataset.name} ({error}). {mend}.") from error
 
 
@@ -47,13 +42,20 @@ def plain_bytes(path: Path) -> bytes:
 
 
 def _download(dataset: DatasetSpec, folder: Path) -> Path:
-    """The file gets its name only once it is whole and verified, and is kept unpacked."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """The file gets its name only once it is whole and verified."""
+    import pooch
+
+    packed = dataset.address.endswith(".gz")
+
+    def fetch(address: str, partial: str, _: object) -> None:
+        pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)(address, partial, None)
+        content = Path(partial).read_bytes()
+        content = gzip.decompress(content) if packed else content
+        if content.lstrip()[:1] in (b"", b"<"):  # not every dataset has a known checksum
+            raise CarnetError("what arrived is empty, or a web page")
+        Path(partial).write_bytes(content)
+
     path = folder / dataset.file
-    with urlopen(dataset.address, timeout=TIMEOUT_SECONDS) as reply, replacing(path) as partial:
-        source = gzip.open(reply) if dataset.address.endswith(".gz") else reply  # noqa: SIM115
-        with partial.open("wb") as file:
-            shutil.copyfileobj(source, file)
-        if dataset.sha256 not in (None, hashlib.sha256(partial.read_bytes()).hexdigest()):
-            raise CarnetError("what arrived has the wrong SHA-256 checksum")
+    path.unlink(missing_ok=True)  # it is empty, or `locate` would have taken it
+    pooch.retrieve(dataset.address, dataset.sha256, dataset.file, folder, downloader=fetch)
     return path

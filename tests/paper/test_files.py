@@ -19,6 +19,8 @@ PAGES = {
     "/wrong.csv": CONTENT[:-2],
     "/cut.txt.gz": PACKED[:-6],
     "/page.txt.gz": b"<html>Sign in</html>",
+    "/empty.txt.gz": b"",
+    "/hollow.txt.gz": gzip.compress(b""),
 }
 
 
@@ -58,11 +60,17 @@ def test_a_download_is_made_once(server, page):
     assert server.requests == [page]
 
 
-@pytest.mark.parametrize("page", ["/wrong.csv", "/cut.txt.gz", "/page.txt.gz", "/absent.csv"])
+@pytest.mark.parametrize("page", [*list(PAGES)[2:], "/absent.csv"])
 def test_a_bad_download_leaves_nothing(server, page):
     with pytest.raises(CarnetError, match="Could not download ETTh1"):
         locate(served(server.server_port, page))
     assert not list(cache_folder().iterdir())
+
+
+def test_an_empty_file_in_the_cache_is_replaced(server):
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    (cache_folder() / "ETTh1.csv").touch()
+    assert locate(served(server.server_port, "/good.txt.gz")).read_bytes() == CONTENT
 
 
 def test_offline_the_error_gives_the_address_and_the_folder(server):
