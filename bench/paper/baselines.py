@@ -1,15 +1,14 @@
-"""The paper's baselines. Like CARNet, each maps x [B, T, C] and phase [B] to y [B, H, C].
+"""The simpler baselines. Like CARNet, each maps x [B, T, C] and phase [B] to y [B, H, C].
 
 Each reads the sizes that it needs from a `CARNetConfig`.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from carnet import CARNetConfig
+from bench.paper.blocks import mlp
+from carnet import CARNetConfig, CarnetError
 
 
 class Baseline(nn.Module):
@@ -72,9 +71,9 @@ class StarLayer(nn.Module):
     def __init__(self, config: CARNetConfig) -> None:
         super().__init__()
         d = config.d_model
-        self.aggregate = _mlp(d, d, config.d_core)
-        self.redistribute = _mlp(d + config.d_core, d, d)
-        self.feed_forward = _mlp(d, config.d_ff, d)
+        self.aggregate = mlp(d, d, config.d_core)
+        self.redistribute = mlp(d + config.d_core, d, d)
+        self.feed_forward = mlp(d, config.d_ff, d)
         self.first_norm, self.second_norm = nn.LayerNorm(d), nn.LayerNorm(d)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -94,11 +93,13 @@ class TQNet(Baseline):
 
     def __init__(self, config: CARNetConfig) -> None:
         super().__init__(config)
+        if config.lookback % config.heads:
+            raise CarnetError(f"TQNet's look-back must be a multiple of its {config.heads} heads.")
         d = config.d_model
         self.cycle = Cycle(config)
         self.attention = nn.MultiheadAttention(config.lookback, config.heads, 0.5, batch_first=True)
         self.embed = nn.Linear(config.lookback, d)
-        self.mlp = nn.Sequential(_mlp(d, d, d), nn.GELU())
+        self.mlp = nn.Sequential(mlp(d, d, d), nn.GELU())
         self.project = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(d, config.horizon))
 
     def forecast(self, x: Tensor, phase: Tensor) -> Tensor:
@@ -143,17 +144,3 @@ def cyclenet(config: CARNetConfig) -> Baseline:
 def _encoder(config: CARNetConfig, *layers: nn.Module) -> Baseline:
     embed = nn.Linear(config.lookback, config.d_model), nn.Dropout(config.embedding_dropout)
     return Channelwise(config, *embed, *layers, nn.Linear(config.d_model, config.horizon))
-
-
-def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, outputs))
-
-
-BASELINES: dict[str, Callable[[CARNetConfig], Baseline]] = {
-    "DLinear": DLinear,
-    "CycleNet": cyclenet,
-    "TQNet": TQNet,
-    "SOFTS": softs,
-    "RCF+SOFTS": lambda config: ResidualCycle(softs(config)),
-    "iTransformer": itransformer,
-}

@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from bench.paper import figures, tables
-from bench.paper.runner import MODELS, StudyRunner, build, fit
+from bench.paper.models import ABLATIONS, BASELINES, build, fit
+from bench.paper.runner import StudyRunner
 from carnet.model.config import VARIANTS
 from carnet.paper.datasets import DatasetSpec
 from carnet.paper.runs import TrainedModels, execute, splits_for
@@ -23,6 +24,7 @@ Rows = list[dict[str, Any]]
 Measure = Callable[..., Rows]  # takes the runner, a model, a horizon and the changed setting
 
 PLOTTED_WINDOWS = 3
+SEEDS = (2024, 2025, 2026)
 
 
 def scores(runner: StudyRunner, model: str, horizon: int, **changes: Any) -> Rows:
@@ -76,7 +78,7 @@ def curves(runner: StudyRunner, model: str, horizon: int) -> Rows:
 class Study:
     """Each of `models`, at each of the `values` of one `setting`, at each horizon.
 
-    `horizons` is how many of the dataset's four it takes by default, from the shortest.
+    `horizons` is how many of a benchmark's four it takes by default, from the shortest.
     """
 
     about: str
@@ -114,7 +116,15 @@ STUDIES = {
     "seeds": Study(
         "mean and spread over three seeds",
         setting="seed",
-        values=lambda _: (2024, 2025, 2026),
+        values=lambda _: SEEDS,
+        table=tables.spread,
+    ),
+    "channels": Study(
+        "what mixing channels is worth: ablations, no other channel and rivals, over three seeds",
+        models=("CARNet", *ABLATIONS, "isolated", "SOFTS", "TQNet", "iTransformer"),
+        setting="seed",
+        values=lambda _: SEEDS,
+        horizons=1,
         table=tables.spread,
     ),
     "budget": Study(
@@ -124,10 +134,10 @@ STUDIES = {
         values=lambda _: (10,),
     ),
     "rcf": Study("CARNet against RCF+SOFTS", models=("CARNet", "RCF+SOFTS")),
-    "baselines": Study("CARNet against every baseline", models=MODELS),
+    "baselines": Study("CARNet against every baseline", models=("CARNet", *BASELINES)),
     "efficiency": Study(
         "parameters, epoch time and error",
-        models=MODELS,
+        models=("CARNet", *BASELINES),
         horizons=1,
         measure=timed_scores,
         table=tables.efficiency,

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
-from bench.paper.runner import TQNET_BATCH, stated_settings
+from bench.paper.models import TQNET_BATCH, stated_settings
 from bench.paper.tables import SCORES, markdown, pair
 from carnet.cli.reproduce import LONG_LOOKBACK
 from carnet.paper.datasets import DATASETS
@@ -29,6 +29,7 @@ _MACHINE = ("backend", "precision", "device")
 
 def summary(rows: Rows) -> str:
     """Markdown. Only runs on the published files, at the default seed and settings, count."""
+    rows = [row for row in rows if row["dataset"] in DATASETS]
     rows = [row for row in rows if DATASETS[row["dataset"]].sha256 in (None, row["data_sha256"])]
     machines = {f"{r['hardware']}, {r['precision']}, threads: {r['threads']}" for r in rows}
     sections = {
@@ -78,7 +79,7 @@ def _scores(rows: Rows, model: str, dataset: str, **changes: Any) -> list[Scores
     """At each horizon, the scores of the latest run of the usual settings with `changes`."""
     found: list[Scores] = []
     for horizon in horizons(dataset):
-        settings = replace(stated_settings(model, dataset, horizon), **changes)
+        settings = replace(stated_settings(model, DATASETS[dataset], horizon), **changes)
         wanted = {
             name: str(value) for name, value in asdict(settings).items() if name not in _MACHINE
         }

@@ -22,7 +22,9 @@ def comparison(results: pd.DataFrame, setting: str | None) -> str:
     keys = ["model", setting] if setting else ["model"]
     horizons = sorted(results["horizon"].unique())
     rows = []
-    for key, runs in results.groupby(keys, sort=False):
+    for key, runs in (results if setting == "variant" else _named(results)).groupby(
+        keys, sort=False
+    ):
         scores = runs.set_index("horizon")[SCORES].reindex(horizons)
         scores.loc["mean"] = scores.mean(skipna=False)
         cells = ["not run" if row.isna().any() else pair(row) for _, row in scores.iterrows()]
@@ -33,18 +35,22 @@ def comparison(results: pd.DataFrame, setting: str | None) -> str:
 
 def spread(results: pd.DataFrame, setting: str | None) -> str:
     """Mean and sample standard deviation over the values of `setting`."""
-    rows = [
-        [*key, len(runs), *(f"{runs[s].mean():.4f} ± {runs[s].std():.4f}" for s in SCORES)]
-        for key, runs in results.groupby(["model", "horizon"], sort=False)
-    ]
-    header = ["model", "horizon", f"{setting}s", "MSE", "MAE"]
+    rows = []
+    for horizon, models in _named(results).groupby("horizon", sort=False):
+        means = models.groupby("model", sort=False)["mse"].mean()
+        for model, runs in models.groupby("model", sort=False):
+            scores = [f"{runs[score].mean():.4f} ± {runs[score].std():.4f}" for score in SCORES]
+            change = f"{means[model] / means.iloc[0] - 1:+.1%}"
+            rate = f"{runs['learning_rate'].iloc[0]:g}"
+            rows.append([model, horizon, rate, len(runs), *scores, change])
+    header = ["model", "horizon", "learning rate", f"{setting}s", "MSE", "MAE", "MSE against first"]
     return _title(results, "test mean ± standard deviation") + markdown(header, rows)
 
 
 def efficiency(results: pd.DataFrame, setting: str | None) -> str:
     header = ["model", "horizon", "parameters", "batch", "seconds an epoch", "MSE / MAE"]
     rows = []
-    for run in results.itertuples():
+    for run in _named(results).itertuples():
         cost = [f"{run.parameters:,}", run.batch_size, f"{run.epoch_seconds:.2f}"]
         rows.append([run.model, run.horizon, *cost, pair([run.mse, run.mae])])
     return _title(results, "size, training time and test error") + markdown(header, rows)
@@ -52,3 +58,9 @@ def efficiency(results: pd.DataFrame, setting: str | None) -> str:
 
 def _title(results: pd.DataFrame, text: str) -> str:
     return f"{results['dataset'].iloc[0]}: {text}\n\n"
+
+
+def _named(results: pd.DataFrame) -> pd.DataFrame:
+    """An ablation goes by its own name."""
+    full = results["variant"] == "full"
+    return results.assign(model=results["model"].where(full, results["variant"]))

@@ -51,7 +51,7 @@ def _by_months(day: int) -> Callable[[int], Split]:
     )
 
 
-def _by_shares(training: float, validation: float | None = None) -> Callable[[int], Split]:
+def by_shares(training: float, validation: float | None = None) -> Callable[[int], Split]:
     """The last fifth is the test. Without a share of its own, validation takes all between."""
 
     def split(rows: int) -> Split:
@@ -69,13 +69,11 @@ def _ett(name: str, day: int) -> DatasetSpec:
 
 def _tslib(name: str, stem: str, channels: int, day: int) -> DatasetSpec:
     address = f"{_TSLIB}/{stem}/{stem}.csv"
-    return DatasetSpec(name, f"{stem}.csv", channels, day, _by_shares(0.7), address, _SHA256[name])
+    return DatasetSpec(name, f"{stem}.csv", channels, day, by_shares(0.7), address, _SHA256[name])
 
 
 def _pems(name: str, channels: int) -> DatasetSpec:
-    return DatasetSpec(
-        name, f"{name}.npz", channels, 288, _by_shares(0.6, 0.2), _PEMS, by_hand=True
-    )
+    return DatasetSpec(name, f"{name}.npz", channels, 288, by_shares(0.6, 0.2), _PEMS, by_hand=True)
 
 
 # Roughly cheapest first, which is the order of a sweep.
@@ -93,7 +91,7 @@ DATASETS = {
             "solar_AL.txt",
             137,
             144,
-            _by_shares(0.7, 0.1),
+            by_shares(0.7, 0.1),
             f"{_LSTNET}/solar-energy/solar_AL.txt.gz",
         ),
         _pems("PEMS03", 358),

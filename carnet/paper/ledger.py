@@ -30,6 +30,7 @@ COLUMNS = [
     "carnet_version",
     *(field.name for field in fields(Measurements)),
 ]
+_OPTIONAL = {"steps_per_epoch": "0"}  # files that carnet 0.1.0 wrote lack this column
 
 
 class Ledger:
@@ -42,9 +43,10 @@ class Ledger:
         if not self.path.exists() or not self.path.stat().st_size:
             return []
         with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-            if file.readline().rstrip().split(",") != COLUMNS:
+            header = file.readline().rstrip().split(",")
+            if header not in (COLUMNS, [name for name in COLUMNS if name not in _OPTIONAL]):
                 raise self._foreign("does not have the columns of a results file")
-            rows = list(csv.DictReader(file, COLUMNS))
+            rows = [_OPTIONAL | row for row in csv.DictReader(file, header)]
         for number, row in enumerate(rows, start=1):
             try:
                 _measured(row)

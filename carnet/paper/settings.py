@@ -18,6 +18,7 @@ class RunSettings:
     """Every setting that decides a run's score. Equal settings on equal data are the same run.
 
     `other_lookback` is a second look-back that the `auto` recipe may try, or 0.
+    `steps_per_epoch` shortens each epoch to so many batches, and 0 leaves it whole.
     """
 
     model: str = "CARNet"
@@ -40,6 +41,7 @@ class RunSettings:
     batch_size: int
     learning_rate: float
     max_epochs: int
+    steps_per_epoch: int = 0
     patience: int = 3
     backend: str = "auto"
     precision: str = "auto"
@@ -49,11 +51,13 @@ class RunSettings:
         return self._part(CARNetConfig)
 
     def plan(self) -> Plan:
-        return self._part(Plan, epochs=self.max_epochs)
+        return self._part(
+            Plan, epochs=self.max_epochs, steps_per_epoch=self.steps_per_epoch or None
+        )
 
-    def _part(self, kind: type[Part], **renamed: Any) -> Part:
+    def _part(self, kind: type[Part], **translated: Any) -> Part:
         names = {field.name for field in fields(kind)}
-        return kind(**{k: v for k, v in asdict(self).items() if k in names}, **renamed)
+        return kind(**{k: v for k, v in asdict(self).items() if k in names} | translated)
 
 
 def horizons(dataset: str) -> list[int]:

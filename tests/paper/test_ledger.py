@@ -1,6 +1,9 @@
+import shutil
 import threading
 from dataclasses import asdict, replace
+from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from carnet import CarnetError
@@ -76,4 +79,13 @@ def test_two_sweeps_share_out_their_jobs(ledger, data, scored):
     release.set()
     assert [first.settings.horizon, next(ours).settings.horizon] == scored == [192, 96]
     other.join()
+    assert len(ledger.rows()) == 2
+
+
+def test_a_file_of_the_first_release_is_resumed_whole(tmp_path, run):
+    old = Path(__file__).with_name("results-0.1.0.csv")
+    ledger = Ledger(Path(shutil.copy(old, tmp_path)))
+    ledger.add(run)
+    (written,) = pd.read_csv(old, dtype=str).to_dict("records")
+    assert ledger.rows()[0] == written | {"steps_per_epoch": "0"}
     assert len(ledger.rows()) == 2

@@ -3,8 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench.paper.baselines import BASELINES, StarLayer
-from carnet import CARNetConfig
+from bench.paper.baselines import StarLayer
+from bench.paper.isolated import IsolatedCARNet
+from bench.paper.models import BASELINES
+from bench.paper.scinet import SCITree
+from carnet import CARNet, CARNetConfig
 from carnet.training.trainer import seeded
 
 CONFIG = CARNetConfig(3, 32, 10, cycle=7, d_model=16, d_core=8, d_ff=16, heads=4, layers=2)
@@ -63,3 +66,28 @@ def test_softs_draws_its_core_around_the_expectation(x):
     layer.eval()(rows)
     draws, expected = cores
     assert ((draws.mean(0) - expected).abs() < 4 * draws.std(0) / 4000**0.5).all()
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_samples_stay_apart_and_only_some_models_mix_channels(name, x):
+    model, x = built(name, lookback=28).eval(), x[:, :28].requires_grad_()  # 28 fills no patch
+    (reach,) = torch.autograd.grad(model(x, PHASE)[1, :, 0].square().sum(), x)
+    assert reach[1, :, 0].all()
+    assert not reach[[0, 2]].any()
+    assert reach[1, :, 1:].any() == (name not in ("DLinear", "CycleNet", "TiDE"))
+
+
+def test_scinet_puts_the_steps_back_in_order(x):
+    tree = SCITree(CONFIG, 3).eval()
+    tree.load_state_dict({name: 0 * value for name, value in tree.state_dict().items()})
+    assert torch.equal(tree(x.mT), x.mT)
+
+
+def test_isolated_carnet_is_carnet_on_one_channel_at_a_time(x):
+    isolated = IsolatedCARNet(CONFIG).eval()
+    cycle = isolated.cycle.detach().normal_()
+    single = CARNet(replace(CONFIG, channels=1), "reference").eval()
+    for channel in range(3):
+        single.load_state_dict(isolated.state_dict() | {"cycle": cycle[:, [channel]]})
+        expected = single(x[..., [channel]], PHASE)
+        torch.testing.assert_close(isolated(x, PHASE)[..., [channel]], expected)

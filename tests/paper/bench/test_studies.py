@@ -1,12 +1,14 @@
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from bench.paper import runner as runner_module
+from bench.paper import models
 from bench.paper.__main__ import main
-from bench.paper.runner import MODELS, StudyRunner, stated_settings
+from bench.paper.models import BASELINES, stated_settings
+from bench.paper.runner import StudyRunner
 from bench.paper.summary import summary
 from carnet import cli
 from carnet.paper.datasets import DATASETS
@@ -17,8 +19,10 @@ from carnet.paper.runs import Measurements, RunRecord, execute
 
 @pytest.fixture
 def study(small, monkeypatch):
-    for model, sizes in runner_module._SIZES.items():
-        monkeypatch.setitem(runner_module._SIZES, model, sizes | {"d_model": 16, "max_epochs": 2})
+    for model, sizes in models._OWN_SETTINGS.items():
+        monkeypatch.setitem(
+            models._OWN_SETTINGS, model, sizes | {"d_model": 16, "max_epochs": 2, "layers": 1}
+        )
 
     def conduct(name, options=""):
         main([name, "ETTh1", "--horizons", "96", "--out", "out", *options.split()])
@@ -45,14 +49,17 @@ def test_a_varied_setting_reaches_the_model(study, name, values):
 
 
 def test_every_baseline_trains_at_the_rate_that_validation_prefers(study, scored):
-    results = study("efficiency").set_index("model")
-    assert tuple(results.index) == MODELS
+    results = study("efficiency", "--set steps_per_epoch=1 batch_size=4 d_ff=8").set_index("model")
+    assert tuple(results.index) == ("CARNet", *BASELINES)
     assert (results["epoch_seconds"] > 0).all()
     trials = pd.read_csv("out/runs.csv").groupby("model")["val_mse"]
-    assert trials.size().to_dict() == dict.fromkeys(MODELS, 3) | {"CARNet": 1, "TQNet": 1}
+    assert trials.size().to_dict() == dict.fromkeys(BASELINES, 3) | {"CARNet": 1, "TQNet": 1}
     assert results["val_mse"].to_dict() == pytest.approx(trials.min().to_dict())
     scored.clear()
-    assert study("rcf")["model"].tolist() == ["CARNet", "RCF+SOFTS"]
+    assert study("rcf", "--set steps_per_epoch=1 batch_size=4 d_ff=8")["model"].tolist() == [
+        "CARNet",
+        "RCF+SOFTS",
+    ]
     assert not scored
 
 
@@ -82,7 +89,7 @@ def test_the_summary_counts_only_standard_runs_and_marks_the_rest():
     def rows(name, mse, mae, horizons=(96, 192, 336, 720), sha256=None, **changes):
         measured = Measurements(mse, mae, 0, 1, 1, 1, "", "CPU", 1, "")
         for horizon in horizons:
-            settings = replace(stated_settings("CARNet", name, horizon), **changes)
+            settings = replace(stated_settings("CARNet", DATASETS[name], horizon), **changes)
             row = RunRecord(settings, sha256 or DATASETS[name].sha256, measured).row()
             yield {column: str(value) for column, value in row.items()}
 
@@ -103,3 +110,32 @@ def test_the_summary_counts_only_standard_runs_and_marks_the_rest():
     assert "| 0.368 / 0.378 |  |" in text
     assert "| 0.345 | met |" in text
     assert "0.900" not in text
+
+
+def test_the_channels_study_gives_every_model_one_budget_on_a_file(generate, data_folder):
+    generate("ETTh1", 400)
+    small = "--set lookback=24 d_model=8 steps_per_epoch=2 instance_norm=false --epochs 1"
+    main(["channels", str(data_folder / "ETTh1.csv"), *f"--horizons 12 --out out {small}".split()])
+    runs = pd.read_csv("out/runs.csv")
+    shared = runs[["cycle", "d_model", "batch_size", "steps_per_epoch", "instance_norm"]]
+    assert shared.drop_duplicates().to_numpy().tolist() == [[24, 8, 32, 2, False]]
+    assert runs.groupby(["model", "variant"]).size().tolist() == [3 + 2] * 8
+    trials = runs[runs["seed"] == 2024].set_index("learning_rate").groupby(["model", "variant"])
+    results = pd.read_csv("out/channels_ETTh1_csv.csv").groupby(["model", "variant"])
+    assert results["learning_rate"].mean().to_dict() == pytest.approx(
+        trials["val_mse"].idxmin().to_dict()
+    )
+    mse = results.get_group(("CARNet", "no_ccca"))["mse"]
+    table = Path("out/channels_ETTh1_csv.md").read_text("utf-8")
+    assert re.search(rf"no_ccca .* 3 \| {mse.mean():.4f} ± {mse.std():.4f}", table)
+    assert "Not run: ETTh1," in summary(Ledger(Path("out/runs.csv")).rows())
+
+
+@pytest.mark.parametrize(
+    ("setting", "fault"),
+    [("width=8", "not one of"), ("layers=1.5", "a whole number"), ("instance_norm=0", "true or")],
+)
+def test_a_bad_setting_is_named(setting, fault, capsys):
+    with pytest.raises(SystemExit):
+        main(["seeds", "ETTh1", "--set", setting])
+    assert fault in capsys.readouterr().err
