@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "parts",
         nargs="*",
         metavar="PART",
-        help=f"{', '.join(PARTS)}, or report (default: step forward score report)",
+        help=f"{', '.join(PARTS)}, report, or inspect alone (default: step forward score report)",
     )
     parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--contenders", nargs="+", choices=NAMES)
@@ -56,7 +56,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--ahead", choices=["first", "only", "skip"], default="first", help="compile in parallel"
     )
+    parser.add_argument("--json", action="store_true", help="make inspect print JSON")
     options = parser.parse_args(argv)
+    if options.parts == ["inspect"]:
+        from bench.speed.inspection import inspect  # the only part that needs Triton
+
+        shapes = [SHAPES[name] for name in options.shapes or ("ETTh1", "ECL", "Traffic")]
+        return int(not inspect(shapes, options.json))
+    if options.json or "inspect" in options.parts:
+        parser.error("inspect runs alone, and --json goes only with it")
     chosen = options.parts or ["step", "forward", "score", "report"]
     if unknown := set(chosen) - {*PARTS, "report"}:
         parser.error(f"there is no part {unknown.pop()!r}; --help lists them")

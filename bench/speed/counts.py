@@ -57,6 +57,20 @@ def _kernel_bytes(named: dict[str, Any]) -> int:
     return _bytes(named) + _bytes(updated)
 
 
+def decomposed(mode: TorchDispatchMode, operator: Any, args: tuple, kwargs: dict) -> Any:
+    """In inference mode, operators such as `linear` arrive whole. Show `mode` their parts."""
+    if not torch.is_inference_mode_enabled() or operator.namespace != "aten":
+        return NotImplemented
+    with mode:
+        return operator.decompose(*args, **kwargs)
+
+
+def is_launch(operator: Any) -> bool:
+    """Whether one of PyTorch's operators would start a kernel."""
+    idle = operator.is_view or any(word in str(operator) for word in _NO_KERNEL)
+    return operator.namespace == "aten" and not idle
+
+
 class _Operators(TorchDispatchMode):
     """Lists PyTorch's own operators as they run."""
 
@@ -65,13 +79,10 @@ class _Operators(TorchDispatchMode):
         self.launches: list[Launch] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.is_inference_mode_enabled() and func.namespace == "aten":
-            with self:  # there, operators such as `linear` arrive whole
-                if (out := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
-                    return out
+        if (out := decomposed(self, func, args, kwargs or {})) is not NotImplemented:
+            return out
         out = func(*args, **(kwargs or {}))
-        idle = func.is_view or any(word in str(func) for word in _NO_KERNEL)
-        if not idle and func.namespace == "aten":
+        if is_launch(func):
             formula = _FLOPS.get(func.overloadpacket)
             flops = formula(*args, out_val=out) if formula else 0
             self.launches.append(Launch(str(func.overloadpacket), flops, _bytes((args, out))))

@@ -3,6 +3,7 @@
 import csv
 import os
 import platform
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -49,3 +50,10 @@ class Results:
             print(
                 f"{part:8} {shape:12} {result.contender:10} {value:>10} {result.metric}", flush=True
             )
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """`rows` as lines of text, with the first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ([name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
