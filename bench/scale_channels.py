@@ -3,23 +3,28 @@
 import argparse
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
+from rich.console import Console
+from rich.progress import track
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # a script sees only its own folder
 
 from bench.speed.ahead import compile_ahead
 from bench.speed.contenders import NAMES
 from bench.speed.parts import race
-from bench.speed.report import curves, latest, slope
-from bench.speed.results import FOLDER, Result, Results
+from bench.speed.report import curves, latest, number, slope
+from bench.speed.results import FOLDER, Result, Results, aligned
 from bench.speed.shapes import SHAPES, Shape
 from bench.speed.timing import prepared, release
 
 TASKS = ("forward", "step")
+METRICS = ("ms", "peak MiB")
 CONTENDERS = ("fused", "yardstick", "eager", "attention")
 
 
@@ -27,12 +32,42 @@ def measure(task: str, shape: Shape, names: Sequence[str], device: torch.device)
     """Race `names`, or each alone if memory is short. One that does not fit alone has no result."""
     release()
     try:
-        return [row for row in race(task, shape, names, device) if row.metric in ("ms", "peak MiB")]
+        return [row for row in race(task, shape, names, device) if row.metric in METRICS]
     except (torch.OutOfMemoryError, MemoryError):
         pass  # the exception holds the tensors until this block is left
     if len(names) == 1:
         return [Result(names[0], "out of memory", 1)]
     return [row for name in names for row in measure(task, shape, [name], device)]
+
+
+def conclude(results: Results, start: int) -> None:
+    """Fit this run's slopes from C = `start` up, plot its curves and print its table."""
+    if not results.path.exists():
+        return
+    rows = latest(results.path, "card")
+    if (rows := rows[rows["run"] == results.context["run"]]).empty:
+        return
+    cells: defaultdict[tuple, dict] = defaultdict(dict)
+    for (task, name, metric), points in rows.groupby(["part", "contender", "metric"], sort=False):
+        if metric == "out of memory":
+            cells[task, name, "ms"][points["shape"].item()] = "no memory"
+            continue
+        cells[task, name, metric] = dict(
+            zip(points["shape"], map(number, points["value"]), strict=True)
+        )
+        if not math.isnan(fitted := slope(points, start)):
+            results.add(task, str(start), Result(name, f"slope of {metric} from here up", fitted))
+            cells[task, name, metric]["slope"] = f"{fitted:.2f}"
+    curves(rows, start, plot := results.path.with_suffix(".png"))
+
+    tasks, names, sizes = (rows[column].unique() for column in ("part", "contender", "shape"))
+    columns = [(name, metric) for name in names for metric in METRICS]
+    table = [["", "C", *(name * (metric == "ms") for name, metric in columns)]]
+    table += [["", "", *(metric for _, metric in columns)]]
+    for task, size in product(tasks, [*sizes, "slope"]):
+        table += [[task, str(size), *(cells[task, *column].get(size, "") for column in columns)]]
+    print(aligned(table))
+    print(f"Slopes are fitted from C = {start:,} up. Wrote {results.path} and {plot}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -67,22 +102,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         compile_ahead(jobs, device)
     if options.ahead == "only":
         return
-    results = Results(options.out / "scale_channels.csv", device)
-    for task in TASKS:
-        running = list(options.contenders)
-        for shape in shapes:
-            for row in measure(task, shape, field(shape, running), device):
+    results = Results(options.out / "scale_channels.csv", device, quiet=True)
+    running = {task: list(options.contenders) for task in TASKS}
+    # Both tasks go up together, so a run that is stopped early still has both curves.
+    points = [(task, shape) for shape in shapes for task in TASKS]
+    try:
+        for task, shape in track(
+            points, "Measuring", console=Console(stderr=True), auto_refresh=False
+        ):
+            for row in measure(task, shape, field(shape, running[task]), device):
                 results.add(task, shape.name, row)
                 if row.metric == "out of memory":
-                    running.remove(row.contender)
-
-    rows = latest(results.path, "card")
-    rows = rows[rows["run"] == results.context["run"]]
-    for (task, name, metric), points in rows.groupby(["part", "contender", "metric"]):
-        if not math.isnan(fitted := slope(points, start)):
-            results.add(task, str(start), Result(name, f"slope of {metric} from here up", fitted))
-    curves(rows, start, plot := results.path.with_suffix(".png"))
-    print("Wrote", results.path, plot)
+                    running[task].remove(row.contender)
+    finally:
+        conclude(results, start)
 
 
 if __name__ == "__main__":

@@ -33,12 +33,19 @@ PARTS = {
     "latency": Part(parts.latency, ["ETTh1", "ECL"]),
     "startup": Part(parts.startup, ["ETTh1", "Traffic"]),
     "fit": Part(parts.fit, ["ETTh1", "ECL", "Traffic"]),
+    "reproduce": Part(parts.reproduce, ["ETTh1"]),
+    "once": Part(parts.once, ["ETTh1", "ECL", "Traffic"]),
     "huge-step": Part(lambda s, _, d: parts.race("step", s, ["fused"], d), ["C100k"]),
     "huge-forward": Part(lambda s, _, d: parts.race("forward", s, ["fused"], d), ["C1M"]),
     "huge-parity": Part(partial(parts.parity, False), ["C1Mx9"]),
     "huge-gradients": Part(partial(parts.parity, True), ["F4096"]),
 }
-CPU_SHAPES = {"count": list(TUNED), "latency": ["ETTh1", "ECL"], "fit": ["ETTh1"]}
+CPU_SHAPES = {
+    "count": list(TUNED),
+    "latency": ["ETTh1", "ECL"],
+    "fit": ["ETTh1"],
+    "reproduce": ["ETTh1"],
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -29,6 +29,8 @@ from carnet.model.predictor import Predictor
 Names = Sequence[str]
 Rows = Iterator[Result]
 
+SCORE_TOLERANCE = 0.008  # of a reproduced MSE or MAE
+
 
 def _compared(values: Mapping[str, float], metric: str, unit: float, ratio: str) -> Rows:
     """`values`, and how many times less each is than the yardstick's, or else than eager's."""
@@ -179,6 +181,28 @@ def fit(shape: Shape, names: Names, device: torch.device) -> Rows:
     for how, times in totals.items():
         if total := trained // shape.batch * times["step"] + times["validation"]:
             yield Result("fused", f"% over its work {how}", 100 * (epoch / total - 1))
+
+
+def reproduce(shape: Shape, names: Names, device: torch.device) -> Rows:
+    """The paper's run on the real dataset at horizon 96, held to the authors' scores."""
+    command = [sys.executable, "-m", "carnet", "reproduce", shape.name, "--horizon=96", "--json"]
+    run = json.loads(subprocess.check_output([*command, f"--device={device}"]))
+    yield from (Result("fused", key, run[key]) for key in ("mse", "mae", "epochs", "seconds"))
+    for key in ("mse", "mae"):
+        if not abs(run[key] - run[f"authors_{key}"]) <= SCORE_TOLERANCE:
+            raise RuntimeError(
+                f"The {key} is {run[key]}, and the authors' {run[f'authors_{key}']}."
+            )
+
+
+def once(shape: Shape, names: Names, device: torch.device) -> Rows:
+    """One step, forecast and scored batch with no graph, for a sanitizer to watch."""
+    series = shape.series(device)
+    fused = Fused("fused", shape, series.at(series.origins[: shape.batch]))
+    for task in (fused.step, fused.forward, lambda: fused.scorers()[0]):
+        task()()
+    wait(device)
+    yield Result("fused", "finished", 1)
 
 
 def parity(gradients: bool, shape: Shape, names: Names, device: torch.device) -> Rows:

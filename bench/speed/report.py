@@ -20,14 +20,14 @@ def latest(path: Path, *keys: str) -> pd.DataFrame:
     return rows[rows["run"] == rows.groupby(list(keys))["run"].transform("max")]
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return "" if pd.isna(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _table(rows: pd.DataFrame, *index: str) -> str:
     wide = rows.pivot_table("value", list(index), "metric", sort=False)
     lines = [[*index, *wide.columns], ["---"] * len(index) + ["---:"] * wide.shape[1]]
-    lines += [[*key, *map(_number, values)] for key, values in wide.iterrows()]
+    lines += [[*key, *map(number, values)] for key, values in wide.iterrows()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -26,12 +26,16 @@ class Result(NamedTuple):
 class Results:
     """Appends to `path` and prints, row by row, so an interrupted run keeps what it measured."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, quiet: bool = False) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.path = path
-        threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+        self.path, self.quiet = path, quiet
+        card, threads = hardware(device), torch.get_num_threads()
+        if device.type == "cpu":
+            card += f", {threads} thread{'s' * (threads > 1)}"
+        if os.environ.get("CARNET_DEPENDENT_LAUNCH") == "1":
+            card += ", dependent launch"
         self.context = {
-            "card": hardware(device) + threads,
+            "card": card,
             "torch": torch.__version__,
             "triton": triton.__version__ if triton else "",
             "python": platform.python_version(),
@@ -46,7 +50,7 @@ class Results:
             if not file.tell():
                 writer.writeheader()
             writer.writerow(row)
-        if not result.kernel:
+        if not result.kernel and not self.quiet:
             print(
                 f"{part:8} {shape:12} {result.contender:10} {value:>10} {result.metric}", flush=True
             )

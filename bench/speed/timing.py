@@ -1,6 +1,7 @@
 """How time and memory are measured."""
 
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ K = TypeVar("K")
 BURST = 0.03  # seconds of back-to-back calls that make one sample
 LEAST_ROUNDS, MOST_ROUNDS = 5, 15
 PATIENCE = 2.0  # seconds after which the least rounds are enough
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
 
 
 @cache
@@ -45,14 +48,20 @@ def wait(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def in_cpu_time(device: torch.device) -> bool:
+    """One thread is timed by its CPU time, which other programs disturb less than wall time."""
+    return device.type == "cpu" and torch.get_num_threads() == 1
+
+
 def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
-    """The wall time of each of `calls` calls in a row, until the device has finished them."""
+    """The time of each of `calls` calls in a row, until the device has finished them."""
+    clock = time.process_time if in_cpu_time(device) else time.perf_counter
     wait(device)
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         work()
     wait(device)
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def captured(work: Work, device: torch.device) -> Work:

@@ -73,14 +73,14 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.log: list[Entry] = []
         self._current = MAIN
-        self._streams: dict[Any, int] = {}
+        self._streams: dict[Any, int] = {streams.MAIN: MAIN}
         self._buffers: dict[int, int] = {}  # by the id of a storage that is alive
         self._numbers = count()
 
     @contextmanager
-    def tracing(self, main: Any) -> Iterator[None]:
-        """Start a new log, in which `main` is the stream that work is on at first."""
-        self.log, self._streams = [], {main: MAIN}
+    def tracing(self) -> Iterator[None]:
+        """Start a new log."""
+        self.log = []
         with ExitStack() as stack:
             for name in ("record", "wait", "on"):
                 stack.enter_context(patch.object(streams, name, getattr(self, f"_{name}")))
@@ -159,6 +159,6 @@ def traced(shape: Shape, task: str = "step") -> list[Entry]:
     tracer = Tracer()
     with rehearsed(shape, task, tracer.triton, tracer.cuda) as work:
         work()  # the first call also sets up
-        with tracer.tracing(None):
+        with tracer.tracing():
             work()
         return list(tracer.log)

@@ -1,21 +1,79 @@
+import shlex
+
 import pytest
 
 from bench import gpu
 
 
-def test_each_part_runs_and_any_failure_shows(monkeypatch, capsys):
-    parts = {"bad": "python -c 'raise SystemExit(3)'", "absent": "./absent", "good": "python -V"}
-    monkeypatch.setattr(gpu, "PARTS", parts)
-    assert gpu.main(["all"]) == 1
-    endings = [line.split(" s  ")[1] for line in capsys.readouterr().out.splitlines()[-3:]]
-    assert endings == ["exit status 3", "./absent is not on the PATH", "ok"]
-    assert gpu.main(["good"]) == 0
+def test_the_plan_fits_its_budget_and_each_part_a_call_of_ten_minutes():
+    assert sum(part.seconds for part in gpu.PLAN.values()) <= gpu.BUDGET
+    assert all(2 * part.seconds < 600 for part in (gpu.PLAN | gpu.BY_NAME_ONLY).values())
 
 
-def test_a_part_is_stopped_at_its_limit():
-    assert gpu.run("python -c 'import time; time.sleep(600)'", limit=0).startswith("out of time")
+@pytest.fixture
+def session(monkeypatch, tmp_path):
+    """Calls the command with parts that take the seconds that they name, on a pretended clock."""
+    now, ran = [0], []
+
+    def run(command, limit, log):
+        name, seconds, *status = command.split()
+        ran.append(name)
+        now[0] += min(int(seconds), limit)
+        return "out of time" if int(seconds) > limit else status[0] if status else gpu.OK
+
+    def call(plan, *argv):
+        parts = {name: gpu.Part(100, f"{name} {how}", "") for name, how in plan.items()}
+        monkeypatch.setattr(gpu, "PLAN", parts)
+        ran.clear()
+        return gpu.main([*argv, "--out", str(tmp_path)]), "".join(ran)
+
+    monkeypatch.setattr(gpu, "run", run)
+    monkeypatch.setattr(gpu, "install", lambda _: True)
+    monkeypatch.setattr(gpu, "card", lambda: "H100")
+    monkeypatch.setattr(gpu.time, "monotonic", lambda: now[0])
+    return call
 
 
-def test_an_unknown_part_is_refused():
+def test_a_call_stops_within_its_minutes_and_the_next_goes_on(session):
+    plan = {"a": "90", "b": "180", "c": "100", "d": "100"}
+    assert session(plan, "--minutes=4") == (0, "ab")  # b is cut short
+    assert session(plan, "--minutes=4") == (0, "b")  # c's share does not fit
+    assert session(plan) == (0, "cd")
+    assert session(plan) == (0, "")
+    assert session(plan, "c") == (0, "c")
+
+
+def test_a_failure_spares_the_others_and_shows_until_it_is_mended(session):
+    plan = {"a": "1 failed", "b": "999", "c": "1"}
+    assert session(plan) == (1, "abc")
+    assert session(plan) == (1, "")
+    assert session(dict.fromkeys(plan, "1"), "a", "b") == (0, "ab")
+    assert session(plan) == (0, "")
+
+
+def test_slow_parts_cost_the_last_ones_their_time(session, monkeypatch):
+    monkeypatch.setattr(gpu, "BUDGET", 300)
+    assert session({"a": "150", "b": "150", "c": "1"}) == (0, "ab")
+
+
+def test_other_code_or_another_card_starts_afresh(session, monkeypatch, tmp_path):
+    assert [session({"a": "1"})[1] for _ in range(2)] == ["a", ""]
+    monkeypatch.setattr(gpu, "card", lambda: "H200")
+    assert session({"a": "1"})[1] == "a"
+    monkeypatch.setattr(gpu, "ROOT", tmp_path)
+    assert session({"a": "1"})[1] == "a"
+
+
+def test_an_unknown_part_or_a_missing_card_is_refused(session, monkeypatch):
     with pytest.raises(SystemExit):
-        gpu.main(["everything"])
+        session({"a": "1"}, "everything")
+    monkeypatch.setattr(gpu, "card", lambda: "")
+    with pytest.raises(SystemExit):
+        session({"a": "1"})
+
+
+def test_a_part_that_is_out_of_time_may_still_say_what_it_found(tmp_path):
+    script = "trap 'echo 2 fail''ed; exit' INT; sleep 600"
+    assert gpu.run(f"sh -c {shlex.quote(script)}", 1, log := tmp_path / "log") == "out of time"
+    assert log.read_text().endswith("2 failed\n")
+    assert gpu.run("python -c 'raise SystemExit(3)'", 60, log) == "exit status 3"

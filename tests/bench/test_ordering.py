@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from bench.speed.ordering import Ordering, overlap
 from bench.speed.trace import Tracer, View
 from carnet.kernels import streams
-
-MAIN, SIDE = object(), object()
+from carnet.kernels.streams import MAIN, SIDE
 
 
 def fork():
@@ -23,7 +22,7 @@ def join():
 
 def ordering(program):
     x, y = torch.zeros(4, 6), torch.zeros(4, 6)
-    with (tracer := Tracer()).tracing(MAIN):
+    with (tracer := Tracer()).tracing():
         program(x, y)
     return Ordering(tracer.log)
 

@@ -104,7 +104,7 @@ def test_a_kernel_reads_its_windows_and_not_the_series():
 
 
 def test_parts_write_rows_tables_and_a_plot(tmp_path):
-    chosen = [part for part in PARTS if part != "startup"]
+    chosen = [part for part in PARTS if part not in ("startup", "reproduce")]
     options = ["--shapes", "Tiny", "--device", "cpu", "--out", str(tmp_path)]
     assert main([*chosen, "report", *options]) == 0
     rows = pd.read_csv(tmp_path / "speed.csv")
