@@ -19,7 +19,8 @@ NAMES = ("ETTh1", "ECL", "Traffic")
 
 @pytest.fixture(scope="module")
 def logs():
-    with patch.dict(os.environ, TRITON_INTERPRET="0"):
+    with patch.dict(os.environ):
+        os.environ.pop("TRITON_INTERPRET", None)
         futures = in_parallel(traced, [(SHAPES[name],) for name in NAMES])
     return {name: future.result() for name, future in zip(NAMES, futures, strict=True)}
 
