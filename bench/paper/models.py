@@ -85,13 +85,14 @@ def _file_settings(dataset: DatasetSpec, horizon: int) -> RunSettings:
         learning_rate=3e-3,
         max_epochs=10,
         steps_per_epoch=100,
+        patience=10,  # none stops early, so all take the same number of steps
     )
 
 
 def learning_rates(model: str, dataset: DatasetSpec) -> tuple[float, ...]:
     """The rates for validation to choose among, or none where the rate is published."""
     if dataset.name not in DATASETS:
-        return (1e-3, 3e-3, 1e-2)
+        return (1e-3, 3e-3, 1e-2, 3e-2)
     if model not in BASELINES or (model == "TQNet" and dataset.name in TQNET_BATCH):
         return ()
     return _OWN_RATES.get(model, (1e-4, 3e-4, 1e-3))

@@ -1,5 +1,6 @@
 """Turn a model's name into its run on one dataset, training only what is not on record."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,7 +23,7 @@ class StudyRunner:
     def settings(self, model: str, horizon: int) -> RunSettings:
         """The model's usual settings.
 
-        Where no learning rate is published, validation picks one of three: on a benchmark at its
+        Where no learning rate is published, validation picks one: on a benchmark at its
         shortest horizon, and on a file at each.
         """
         dataset, settings = self.data.dataset, self._untuned(model, horizon)
@@ -31,9 +32,11 @@ class StudyRunner:
             return settings
         tuned_at = horizons(dataset.name)[0] if dataset.name in DATASETS else horizon
         trial = self._untuned(model, tuned_at)
-        trials = [self._obtain(replace(trial, learning_rate=rate)) for rate in rates]
-        best = min(trials, key=lambda run: run.measured.val_mse)
-        return replace(settings, learning_rate=best.settings.learning_rate)
+
+        def error(rate: float) -> float:
+            return self._obtain(replace(trial, learning_rate=rate)).measured.val_mse
+
+        return replace(settings, learning_rate=descend(rates, error))
 
     def run(self, model: str, horizon: int, **changes: Any) -> RunRecord:
         """The run of the usual settings with `changes`."""
@@ -52,3 +55,11 @@ class StudyRunner:
     def _obtain(self, settings: RunSettings) -> RunRecord:
         (run,) = self.ledger.complete([settings], self.data, fit)
         return run
+
+
+def descend(rates: Sequence[float], error: Callable[[float], float]) -> float:
+    """From the middle of `rates`, move to a neighbour for as long as one has a lower `error`."""
+    at = len(rates) // 2
+    while (best := min(rates[max(at - 1, 0) : at + 2], key=error)) != rates[at]:
+        at = rates.index(best)
+    return best

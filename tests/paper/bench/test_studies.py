@@ -8,7 +8,7 @@ import pytest
 from bench.paper import models
 from bench.paper.__main__ import main
 from bench.paper.models import BASELINES, stated_settings
-from bench.paper.runner import StudyRunner
+from bench.paper.runner import StudyRunner, descend
 from bench.paper.summary import summary
 from carnet import cli
 from carnet.paper.datasets import DATASETS
@@ -85,6 +85,13 @@ def test_a_budget_borrows_only_a_run_that_stopped_within_it(small, scored):
     assert runner.run("CARNet", 96, max_epochs=1).measured.epochs == 1
 
 
+@pytest.mark.parametrize(("best", "tried"), [(1, {1, 2, 3, 4}), (3, {2, 3, 4}), (4, {2, 3, 4})])
+def test_the_search_for_a_rate_goes_on_while_it_gains(best, tried):
+    seen = set()
+    assert descend((1, 2, 3, 4), lambda rate: seen.add(rate) or abs(rate - best)) == best
+    assert seen == tried
+
+
 def test_the_summary_counts_only_standard_runs_and_marks_the_rest():
     def rows(name, mse, mae, horizons=(96, 192, 336, 720), sha256=None, **changes):
         measured = Measurements(mse, mae, 0, 1, 1, 1, "", "CPU", 1, "")
@@ -119,7 +126,7 @@ def test_the_channels_study_gives_every_model_one_budget_on_a_file(generate, dat
     runs = pd.read_csv("out/runs.csv")
     shared = runs[["cycle", "d_model", "batch_size", "steps_per_epoch", "instance_norm"]]
     assert shared.drop_duplicates().to_numpy().tolist() == [[24, 8, 32, 2, False]]
-    assert runs.groupby(["model", "variant"]).size().tolist() == [3 + 2] * 8
+    assert runs.groupby(["model", "variant"])["seed"].nunique().tolist() == [3] * 8
     trials = runs[runs["seed"] == 2024].set_index("learning_rate").groupby(["model", "variant"])
     results = pd.read_csv("out/channels_ETTh1_csv.csv").groupby(["model", "variant"])
     assert results["learning_rate"].mean().to_dict() == pytest.approx(
