@@ -43,11 +43,11 @@ _WITHOUT_INSTANCE_NORM = ("DLinear", "Crossformer", "SCINet")
 _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "CycleNet": {"d_model": 512},
     "TQNet": {"d_model": 512, "heads": 4, "max_epochs": 30, "patience": 5},
-    "TimeXer": {"dropout": 0.1, "max_epochs": 10},
+    "TimeXer": {"dropout": 0.1, "max_epochs": 10, "learning_rate": 1e-4},
     "Crossformer": {"d_model": 64, "d_ff": 128, "heads": 2, "layers": 3, "dropout": 0.2}
-    | {"max_epochs": 10},
-    "TiDE": {"d_model": 256, "layers": 2, "dropout": 0.3},
-    "SCINet": {"d_model": 32, "layers": 3, "dropout": 0.5},
+    | {"max_epochs": 10, "learning_rate": 5e-4},
+    "TiDE": {"d_model": 256, "layers": 2, "dropout": 0.3, "max_epochs": 10},
+    "SCINet": {"d_model": 32, "layers": 3, "dropout": 0.5, "max_epochs": 10},
 }
 _OWN_RATES = dict.fromkeys(("DLinear", "CycleNet", "SCINet"), (3e-4, 1e-3, 5e-3))
 
@@ -93,7 +93,8 @@ def learning_rates(model: str, dataset: DatasetSpec) -> tuple[float, ...]:
     """The rates for validation to choose among, or none where the rate is published."""
     if dataset.name not in DATASETS:
         return (1e-3, 3e-3, 1e-2, 3e-2)
-    if model not in BASELINES or (model == "TQNet" and dataset.name in TQNET_BATCH):
+    published = model not in BASELINES or "learning_rate" in _OWN_SETTINGS.get(model, {})
+    if published or (model == "TQNet" and dataset.name in TQNET_BATCH):
         return ()
     return _OWN_RATES.get(model, (1e-4, 3e-4, 1e-3))
 

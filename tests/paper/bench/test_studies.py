@@ -53,7 +53,8 @@ def test_every_baseline_trains_at_the_rate_that_validation_prefers(study, scored
     assert tuple(results.index) == ("CARNet", *BASELINES)
     assert (results["epoch_seconds"] > 0).all()
     trials = pd.read_csv("out/runs.csv").groupby("model")["val_mse"]
-    assert trials.size().to_dict() == dict.fromkeys(BASELINES, 3) | {"CARNet": 1, "TQNet": 1}
+    published = dict.fromkeys(["CARNet", "TQNet", "TimeXer", "Crossformer"], 1)
+    assert trials.size().to_dict() == dict.fromkeys(BASELINES, 3) | published
     assert results["val_mse"].to_dict() == pytest.approx(trials.min().to_dict())
     scored.clear()
     assert study("rcf", "--set steps_per_epoch=1 batch_size=4 d_ff=8")["model"].tolist() == [
