@@ -7,9 +7,11 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
+from io import StringIO
 from statistics import median
 from tempfile import TemporaryDirectory
 
@@ -21,6 +23,7 @@ from bench.speed.contenders import Fused, Work, contender
 from bench.speed.results import Result
 from bench.speed.shapes import Shape
 from bench.speed.timing import interleaved, peaks, profiled, wait, with_peak
+from carnet.cli.reproduce import reproduce as reproduce_command
 from carnet.model.module import CARNet
 from carnet.model.parity import gap, random_model
 from carnet.model.precision import autocast, has_bf16
@@ -185,8 +188,9 @@ def fit(shape: Shape, names: Names, device: torch.device) -> Rows:
 
 def reproduce(shape: Shape, names: Names, device: torch.device) -> Rows:
     """The paper's run on the real dataset at horizon 96, held to the authors' scores."""
-    command = [sys.executable, "-m", "carnet", "reproduce", shape.name, "--horizon=96", "--json"]
-    run = json.loads(subprocess.check_output([*command, f"--device={device}"]))
+    with redirect_stdout(printed := StringIO()):
+        reproduce_command(shape.name, horizon=96, device=str(device), as_json=True)
+    run = json.loads(printed.getvalue())
     yield from (Result("fused", key, run[key]) for key in ("mse", "mae", "epochs", "seconds"))
     for key in ("mse", "mae"):
         if not abs(run[key] - run[f"authors_{key}"]) <= SCORE_TOLERANCE:

@@ -1,12 +1,13 @@
-"""`python -m bench.speed.tiles [KIND...]` prints the best entries for TABLE in kernels/tiles.py.
+"""`python -m bench.speed.tiles [KIND...]` prints better entries for TABLE in kernels/tiles.py.
 
-Each candidate replaces one entry, and is judged by the whole bf16 training step on two shapes of
-that entry's class. A candidate that needs more shared memory than every card has is left out.
+Each entry meets its neighbours, and all are judged by the whole bf16 training step on two shapes of
+the entry's class. Enter the winners and run it again to go a step further.
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 from unittest.mock import patch
@@ -16,57 +17,72 @@ import torch
 from bench.speed.ahead import in_parallel
 from bench.speed.contenders import Fused, Work
 from bench.speed.counts import rehearsed
+from bench.speed.results import FOLDER, Result, Results
 from bench.speed.shapes import SHAPES, Shape
 from bench.speed.timing import interleaved, prepared, release
-from carnet.kernels.tiles import TABLE, Tile
+from carnet.kernels import offline
+from carnet.kernels.hazard import overwritten_operands
+from carnet.kernels.tiles import TABLE, Tile, size_class
 
 SHARED = 101_376  # bytes, on Ada and consumer Blackwell cards
-MARGIN = 0.99  # a candidate must gain more than noise to unseat an entry
-JUDGES = (("ETTh1", "Weather"), ("ECL", "Solar"), ("Traffic", "Wide8k"))
+MARGIN = 0.99  # a neighbour must gain more than noise to unseat an entry
+JUDGES = ("ECL", "Solar", "Traffic", "Wide8k", "ETTh1", "Weather")
 
-# For each kind and class of rows, as (BM, BN, BK, warps, stages).
-CANDIDATES: dict[str, tuple[list[tuple[int, ...]], ...]] = {
-    "product": (
-        [(16, 32, 256, 4, 2), (16, 64, 128, 4, 3), (32, 32, 128, 4, 3), (32, 64, 128, 4, 3)],
-        [(64, 128, 64, 4, 3), (64, 64, 128, 4, 3), (128, 64, 64, 4, 3), (128, 128, 64, 8, 3)],
-        [(128, 128, 64, 4, 3), (128, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 128, 32, 8, 4)],
-    ),
-    "gathering": (
-        [(16, 64, 32, 4, 3), (32, 64, 32, 4, 3), (16, 32, 128, 4, 2)],
-        [(64, 64, 32, 4, 3), (32, 128, 32, 4, 3), (64, 256, 32, 8, 3)],
-        [(64, 128, 32, 4, 3), (64, 256, 32, 8, 3), (128, 256, 32, 8, 2)],
-    ),
-    "whole_rows": (  # the first class has no such kernel, and a narrow BN keeps LayerNorm apart
-        [],
-        [(32, 256, 64, 4, 3), (64, 128, 64, 4, 3), (32, 512, 32, 4, 3)],
-        [(128, 256, 32, 16, 4), (64, 256, 32, 4, 4), (64, 512, 32, 8, 3)],
-    ),
-    "weight_gradient": (
-        [(128, 128, 64, 4, 3), (64, 128, 64, 4, 3), (32, 64, 64, 4, 3)],
-        [(128, 128, 64, 8, 3), (64, 128, 64, 4, 4), (128, 256, 32, 8, 4)],
-        [(128, 128, 64, 8, 3), (128, 128, 32, 4, 4), (128, 256, 32, 8, 4)],
-    ),
-}
+
+def neighbours(tile: Tile) -> list[Tile]:
+    """`tile` with one size doubled or halved, alone or with the warps, or a stage more or less."""
+    found = [tile._replace(num_stages=tile.num_stages + change) for change in (-1, 1)]
+    for names in (["BM"], ["BN"], ["BK"], ["num_warps"], ["BM", "num_warps"], ["BN", "num_warps"]):
+        found += [
+            tile._replace(**{name: int(factor * getattr(tile, name)) for name in names})
+            for factor in (0.5, 2)
+        ]
+    return [
+        each
+        for each in found
+        if min(each.BM, each.BN, each.BK) >= 16
+        and each.num_stages > 0
+        and 4 <= each.num_warps <= 8
+        and each.BM * each.BN <= 128 * 32 * each.num_warps  # or its sums alone would spill
+    ]
 
 
 def _entered(kind: str, index: int, tile: Tile) -> AbstractContextManager:
     return patch.dict(TABLE, {kind: (*TABLE[kind][:index], tile, *TABLE[kind][index + 1 :])})
 
 
-def shared_bytes(kind: str, index: int, tile: Tile, shape: Shape) -> int:
-    """Compile the step's kernels for the current card, and return the most shared memory."""
-    sizes = []
+def objection(kind: str, index: int, tile: Tile, shapes: Sequence[Shape], on_card: bool) -> str:
+    """Compile the kernels that `tile` changes, and say why it cannot be the entry, or ""."""
+    if not on_card:
+        offline.target(90)
+    known: set[Any] = set()
 
-    def start(kernel: Any, grid: tuple, args: tuple, options: dict[str, Any]) -> None:
-        sizes.append(kernel.warmup(*args, grid=grid, **options).metadata.shared)
+    def vet(*launch: Any) -> None:
+        if (compiled := offline.build(*launch)) in known:
+            return
+        known.add(compiled)
+        taken = offline.resources(compiled)
+        if taken.shared > SHARED or taken.spilled:
+            raise ValueError(f"{compiled.name} takes {taken}")
+        if overwritten_operands(offline.machine_code(compiled)):
+            raise ValueError(f"{compiled.name} overwrites the operand of a running wgmma")
 
-    with _entered(kind, index, tile), rehearsed(shape, "step", start, lambda *_: None) as work:
-        work()
-    return max(sizes)
+    def rehearse(start: Any) -> int:
+        for shape in shapes:
+            with rehearsed(shape, "step", start, lambda *_: None) as work:
+                work()
+        return len(known)
+
+    before = rehearse(lambda *launch: known.add(offline.build(*launch)))
+    try:
+        with _entered(kind, index, tile):
+            return "" if rehearse(vet) > before else "it changes no kernel"
+    except Exception as error:  # the compiler's too, which do not all pickle
+        return str(error).strip().splitlines()[-1]
 
 
 def costs(
-    kind: str, index: int, tiles: list[Tile], shapes: list[Shape], device: torch.device
+    kind: str, index: int, tiles: list[Tile], shapes: Sequence[Shape], device: torch.device
 ) -> dict[Tile, float]:
     """The step's time with each of `tiles`, as a share of that with the first."""
 
@@ -79,41 +95,57 @@ def costs(
 
         return work
 
-    times = [interleaved({t: stepping(t, shape) for t in tiles}, device) for shape in shapes]
+    times = []
+    for shape in shapes:
+        release()
+        times.append(interleaved({tile: stepping(tile, shape) for tile in tiles}, device))
     return {tile: geometric_mean(each[tile] / each[tiles[0]] for each in times) for tile in tiles}
 
 
-def _best(kind: str, device: torch.device) -> Iterator[Tile]:
-    judges = [[SHAPES[name] for name in names] for names in JUDGES]
-    fields = [
-        list(dict.fromkeys([entry, *map(Tile._make, others)]))
-        for entry, others in zip(TABLE[kind], CANDIDATES[kind], strict=True)
+def sweep(
+    kind: str, shapes: Sequence[Shape], device: torch.device, results: Results
+) -> Iterator[Tile]:
+    """The best tile of `kind` for each class. One that none of `shapes` is in keeps its entry."""
+    entries = TABLE[kind]
+    judges = [
+        [shape for shape in shapes if size_class(shape.batch * shape.config.channels) == index]
+        for index in range(len(entries))
     ]
     jobs = [
-        (kind, i, tile, s) for i, tiles in enumerate(fields) for tile in tiles for s in judges[i]
+        (kind, index, tile, judges[index], device.type == "cuda")
+        for index, entry in enumerate(entries)
+        for tile in neighbours(entry)
+        if judges[index]
     ]
-    for (_, index, tile, _), future in zip(jobs, in_parallel(shared_bytes, jobs), strict=True):
-        need = future.exception() or future.result()
-        if tile in fields[index][1:] and not (isinstance(need, int) and need <= SHARED):
-            print(f"{kind} {index} {tuple(tile)} is left out: {need}")
-            fields[index].remove(tile)
+    fields = [[entry] for entry in entries]
+    for (_, index, tile, *_), future in zip(jobs, in_parallel(objection, jobs), strict=True):
+        if reason := future.result():
+            print(f"{kind} {index} {tuple(tile)} is left out: {reason}")
+        else:
+            fields[index].append(tile)
     for index, tiles in enumerate(fields):
-        release()
-        shares = costs(kind, index, tiles, judges[index], device)
+        shares = costs(kind, index, tiles, judges[index], device) if tiles[1:] else {}
         for tile, share in shares.items():
-            print(f"{kind} {index} {tuple(tile)} {share:.3f}", flush=True)
-        best = min(tiles, key=shares.__getitem__)
-        yield best if shares[best] < MARGIN else tiles[0]
+            result = Result(str(tuple(tile)), "time against the entry's", share)
+            results.add("tiles", f"{kind} {index}", result)
+        winners = [tile for tile, share in shares.items() if share < MARGIN]
+        yield min(winners, key=shares.__getitem__, default=tiles[0])
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
+    kinds = [kind for kind in TABLE if kind != "fp32"]
     parser = argparse.ArgumentParser("python -m bench.speed.tiles", description=__doc__)
-    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(CANDIDATES))
-    kinds, device = parser.parse_args().kinds or list(CANDIDATES), prepared()
-    if device.type != "cuda" or not set(kinds) <= set(CANDIDATES):
-        parser.error(f"this needs a GPU, and kinds among {', '.join(CANDIDATES)}")
-    for kind in kinds:
-        entries = ", ".join(f"Tile{tuple(tile)}" for tile in _best(kind, device))
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(kinds))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=JUDGES)
+    parser.add_argument("--device", default="cuda", help="cpu only rehearses: it times the twins")
+    parser.add_argument("--out", type=Path, default=FOLDER, help="the folder of speed.csv")
+    options = parser.parse_args(argv)
+    if unknown := set(options.kinds) - set(kinds):
+        parser.error(f"there is no kind {unknown.pop()!r}; choose among {', '.join(kinds)}")
+    device, shapes = prepared(options.device), [SHAPES[name] for name in options.shapes]
+    results = Results(options.out / "speed.csv", device)
+    for kind in options.kinds or kinds:
+        entries = ", ".join(f"Tile{tuple(tile)}" for tile in sweep(kind, shapes, device, results))
         print(f'    "{kind}": ({entries}),', flush=True)
 
 

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pandas as pd
@@ -5,13 +6,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench.speed import contenders, counts, parts, tiles, timing
+from bench.speed import contenders, counts, parts, timing
 from bench.speed.__main__ import PARTS, main
 from bench.speed.contenders import contender
 from bench.speed.report import report
 from bench.speed.results import Result, Results
 from bench.speed.shapes import SHAPES
-from carnet.kernels.tiles import TABLE
 from carnet.model import forward
 
 CPU, TINY = torch.device("cpu"), SHAPES["Tiny"]
@@ -130,9 +130,9 @@ def test_the_report_shows_only_the_last_run(tmp_path):
     assert report(results.path)[0].read_text().endswith("| ECL | fused | 222 |\n")
 
 
-def test_the_tile_sweep_tries_each_entry_and_restores_the_table(monkeypatch):
-    before, seen = dict(TABLE), set()
-    monkeypatch.setattr(tiles.Fused, "step", lambda _: lambda: seen.add(TABLE["product"][1]))
-    field = [tiles.Tile(*each) for each in tiles.CANDIDATES["product"][1]]
-    assert tiles.costs("product", 1, field, [TINY], CPU)[field[0]] == 1
-    assert seen == set(field) and before == TABLE
+@pytest.mark.parametrize(("mse", "status"), [(0.381, 0), (0.383, 1), (float("nan"), 1)])
+def test_a_reproduced_score_must_be_near_the_authors(mse, status, tmp_path, monkeypatch):
+    run = {"mse": mse, "mae": 0.397, "authors_mse": 0.374, "authors_mae": 0.397}
+    printed = json.dumps(run | {"epochs": 9, "seconds": 1})
+    monkeypatch.setattr(parts, "reproduce_command", lambda *_, **__: print(printed))
+    assert main(["reproduce", "--device=cpu", f"--out={tmp_path}"]) == status
