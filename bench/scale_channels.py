@@ -28,16 +28,13 @@ METRICS = ("ms", "peak MiB")
 CONTENDERS = ("fused", "yardstick", "eager", "attention")
 
 
-def measure(task: str, shape: Shape, names: Sequence[str], device: torch.device) -> list[Result]:
-    """Race `names`, or each alone if memory is short. One that does not fit alone has no result."""
+def measure(task: str, shape: Shape, name: str, device: torch.device) -> list[Result]:
+    """The time and memory of one contender, which has the device to itself."""
     release()
     try:
-        return [row for row in race(task, shape, names, device) if row.metric in METRICS]
+        return [row for row in race(task, shape, [name], device) if row.metric in METRICS]
     except (torch.OutOfMemoryError, MemoryError):
-        pass  # the exception holds the tensors until this block is left
-    if len(names) == 1:
-        return [Result(names[0], "out of memory", 1)]
-    return [row for name in names for row in measure(task, shape, [name], device)]
+        return [Result(name, "out of memory", 1)]
 
 
 def conclude(results: Results, start: int) -> None:
@@ -92,9 +89,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     compiled = shapes[:: -3 if gpu else -2][:4]
     start = min(4096, sizes[-1] // 4)  # below it the fixed costs show
 
-    def field(shape: Shape, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name != "yardstick" or shape in compiled]
-
     if options.ahead != "skip":
         # From 1,024 channels up, the fused model uses the same kernels.
         pairs = [("yardstick", s) for s in compiled] + [("fused", s) for s in shapes[:8]]
@@ -103,17 +97,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.ahead == "only":
         return
     results = Results(options.out / "scale_channels.csv", device, quiet=True)
-    running = {task: list(options.contenders) for task in TASKS}
-    # Both tasks go up together, so a run that is stopped early still has both curves.
-    points = [(task, shape) for shape in shapes for task in TASKS]
+    # All curves grow together, so a run that is stopped early still has the start of each.
+    points = [
+        (task, shape, name)
+        for shape, task, name in product(shapes, TASKS, options.contenders)
+        if name != "yardstick" or shape in compiled
+    ]
+    ended = set()
     try:
-        for task, shape in track(
-            points, "Measuring", console=Console(stderr=True), auto_refresh=False
-        ):
-            for row in measure(task, shape, field(shape, running[task]), device):
+        # A bar that refreshed itself would run a thread beside the measurements.
+        bar = track(points, "Measuring", auto_refresh=False, console=Console(stderr=True))
+        for task, shape, name in bar:
+            for row in [] if (task, name) in ended else measure(task, shape, name, device):
                 results.add(task, shape.name, row)
                 if row.metric == "out of memory":
-                    running[task].remove(row.contender)
+                    ended.add((task, name))
     finally:
         conclude(results, start)
 

@@ -43,7 +43,7 @@ def neighbours(tile: Tile) -> list[Tile]:
         if min(each.BM, each.BN, each.BK) >= 16
         and each.num_stages > 0
         and 4 <= each.num_warps <= 8
-        and each.BM * each.BN <= 128 * 32 * each.num_warps  # or its sums alone would spill
+        and 128 * 32 * each.num_warps >= each.BM * each.BN  # or its sums alone would spill
     ]
 
 
