@@ -37,7 +37,7 @@ def measure(task: str, shape: Shape, name: str, device: torch.device) -> list[Re
         return [Result(name, "out of memory", 1)]
 
 
-def conclude(results: Results, start: int) -> None:
+def conclude(results: Results, names: Sequence[str], start: int) -> None:
     """Fit this run's slopes from C = `start` up, plot its curves and print its table."""
     if not results.path.exists():
         return
@@ -57,11 +57,10 @@ def conclude(results: Results, start: int) -> None:
             cells[task, name, metric]["slope"] = f"{fitted:.2f}"
     curves(rows, start, plot := results.path.with_suffix(".png"))
 
-    tasks, names, sizes = (rows[column].unique() for column in ("part", "contender", "shape"))
     columns = [(name, metric) for name in names for metric in METRICS]
     table = [["", "C", *(name * (metric == "ms") for name, metric in columns)]]
     table += [["", "", *(metric for _, metric in columns)]]
-    for task, size in product(tasks, [*sizes, "slope"]):
+    for task, size in product(TASKS, [*rows["shape"].unique(), "slope"]):
         table += [[task, str(size), *(cells[task, *column].get(size, "") for column in columns)]]
     print(aligned(table))
     print(f"Slopes are fitted from C = {start:,} up. Wrote {results.path} and {plot}.")
@@ -113,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if row.metric == "out of memory":
                     ended.add((task, name))
     finally:
-        conclude(results, start)
+        conclude(results, options.contenders, start)
 
 
 if __name__ == "__main__":

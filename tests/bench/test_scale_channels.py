@@ -33,16 +33,7 @@ def test_slopes_are_fitted_and_running_out_of_memory_ends_one_curve(tmp_path, mo
     assert slopes.to_dict() == pytest.approx({"fused": 1, "yardstick": 1, "attention": 2}, abs=1e-4)
     assert (tmp_path / "scale_channels.png").exists()
     *_, last, slopes, _ = capsys.readouterr().out.splitlines()
-    assert last.split() == [
-        "step",
-        "2048",
-        "2,048",
-        "2,048",
-        "2,048",
-        "2,048",
-        "4,194,300",
-        "2,048",
-    ]
+    assert " ".join(last.split()) == "step 2048 2,048 2,048 2,048 2,048 4,194,300 2,048"
     assert slopes.split() == ["step", "slope", "1.00", "1.00", "1.00", "1.00", "2.00", "1.00"]
 
 
