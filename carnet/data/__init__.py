@@ -1,48 +1,56 @@
-"""Users' frames and files as a regular float64 panel, and forecasts back in the users' form.
+"""Users' frames and files as regular float64 series, and forecasts back in the users' form.
 
-    panel = to_panel(data, timezone=None)       # .values [N, C], .channels, .clock, .notes
-    markers = find_markers(panel.values[:cut])  # bool [C, 3], decided on training rows alone
-    values, notes = mask_markers(panel.values, markers, panel.channels)
-    filled = forward_fill(values)               # still NaN before a channel's first observation
-    phase = panel.positions() % cycle           # candidates for `cycle`: panel.clock.cycles()
+    panel = to_panel(data, Columns.of(known="price"))  # .values, .known, .past, .clock, .notes
+    markers = find_markers(panel.before(held_out))     # decided on training rows alone
+    windows = mask_markers(panel, markers).at(series, ticks)
 
-A model keeps `panel.clock.to_dict()`, `panel.channels` and `markers`, and predicts with
+A model keeps `recent = panel.tail(rows)`, which `pack` and `unpack` save, and predicts with
 
-    tail, filled = to_tail(data, lookback, clock=clock, channels=channels, markers=markers)
-    phase = tail.positions(np.array([len(tail)])) % cycle    # of the first forecast step
-    answer = forecast_frame(tail, forecast, bands={80: (low, high)})
+    panel = with_future(to_panel(data, like=recent, last=lookback), horizon, future)
+    answer = forecast_frame(panel, forecast, bands={80: (low, high)})
 
-`backtest_frame` lays out many windows with their truth and cutoffs. Data with no timestamps has
-`clock=None` and counts rows from 0: move it with `dataclasses.replace(panel, first=...)`.
-`to_panel` and `to_tail` also take a Panel, and keep its form and notes.
+`append` adds new rows to a panel, and `backtest_frame` lays out many windows with their truth.
 
-`read_panel(path, **options)` reads a file as a Panel with its markers still in it, `read_series`
-as a wide frame without them, and `write_frame` writes a result to a path or a text stream.
+`read_table(path, **options)` reads a file as a Table, which goes wherever a frame does.
+`read_series` reads it as a tidy frame, and `write_frame` writes a result to a path or a stream.
 """
 
 from carnet.data.clock import Clock
-from carnet.data.files import read_panel, read_series
+from carnet.data.extending import append, with_future
+from carnet.data.files import read_panel, read_series, read_table
 from carnet.data.frames import to_panel
 from carnet.data.missing import MARKERS, find_markers, forward_fill, mask_markers
-from carnet.data.panel import Form, Panel
-from carnet.data.results import backtest_frame, forecast_frame
-from carnet.data.tail import to_tail
+from carnet.data.packing import pack, unpack, unpack_v1
+from carnet.data.panel import Columns, Covariate, Form, Panel
+from carnet.data.ragged import Ragged
+from carnet.data.results import backtest_frame, forecast_frame, series_frame
+from carnet.data.table import Table
 from carnet.data.writing import check_format, write_frame
 
 __all__ = [
     "MARKERS",
     "Clock",
+    "Columns",
+    "Covariate",
     "Form",
     "Panel",
+    "Ragged",
+    "Table",
+    "append",
     "backtest_frame",
     "check_format",
     "find_markers",
     "forecast_frame",
     "forward_fill",
     "mask_markers",
+    "pack",
     "read_panel",
     "read_series",
+    "read_table",
+    "series_frame",
     "to_panel",
-    "to_tail",
+    "unpack",
+    "unpack_v1",
+    "with_future",
     "write_frame",
 ]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,27 +18,29 @@ _ROW_NAME = re.compile(
     re.IGNORECASE,
 )
 _ID_NAME = re.compile(r"(.*[ _.])?(id|ID|Id)|.*[a-z](ID|Id)")
+_COUNTER = re.compile(r"0|n|i|num(ber)?|sample|obs(ervation)?|record|line|seq|s\.? ?no\.?", re.I)
 _NUMBER_TYPES = (int, float, Decimal, np.number)
 
 
 def read_channels(
     frame: pd.DataFrame,
-    skip: Collection[Any],
     wanted: Collection[str],
     spelling: Spelling,
     notes: list[str],
+    required: bool = False,
 ) -> tuple[np.ndarray, pd.Index]:
-    """The values [rows, channels] and labels of the columns not in `skip` that are channels.
+    """The values [rows, channels] and labels of the columns that are channels.
 
-    Columns named in `wanted` are never taken for row numbers.
+    Those named in `wanted` are never taken for row numbers. If `required`, each must hold numbers.
     """
-    if skip:
-        rest = [i for i, label in enumerate(frame.columns.tolist()) if label not in skip]
-        frame = frame.iloc[:, len(skip) :] if rest[:1] == [len(skip)] else frame.iloc[:, rest]
     if all(dtype.kind in "fiub" for dtype in frame.dtypes.tolist()):
         values, labels = frame.to_numpy(np.float64, copy=True, na_value=np.nan), frame.columns
     else:
         values, labels = _read_mixed(frame, spelling, notes)
+    if required and len(labels) < frame.shape[1]:
+        label = frame.columns.difference(labels, sort=False)[0]
+        cells = listed(frame[label].dropna().unique())
+        raise CarnetError(f"{str(label)!r} should hold numbers, but holds {cells}.")
     names = [str(label) for label in labels.tolist()]
     ids = [i for i, name in enumerate(names) if name not in wanted and _is_id(name, values[:, i])]
     if 0 < len(ids) < len(names):
@@ -51,11 +52,27 @@ def read_channels(
     return _blanked(values, spelling, notes), labels
 
 
-def read_column(column: pd.Series, spelling: Spelling, notes: list[str]) -> np.ndarray:
-    """The values [rows, 1] of a long frame's `column`."""
-    if column.dtype == np.float64:
-        return _blanked(column.to_numpy(copy=True)[:, None], spelling, notes)
-    return read_channels(column.to_frame(), (), (), spelling, notes)[0]
+def without_fillers(
+    values: np.ndarray, labels: pd.Index, wanted: Collection[str], notes: list[str]
+) -> tuple[np.ndarray, pd.Index]:
+    """Drop a file's empty columns, and a first one that numbers the rows."""
+    spare = np.array([str(label) not in wanted for label in labels.tolist()])
+    empty = np.isnan(values).all(axis=0)
+    if (drop := empty & spare).all():
+        raise CarnetError(f"The columns {listed(labels)} are empty. Give a file with numbers.")
+    if drop.any():
+        notes.append(f"Left out empty columns: {listed(labels[drop])}.")
+    counter = len(values) > 10 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all()
+    if counter and spare[0] and (~empty).sum() > 1 and _COUNTER.fullmatch(str(labels[0])):
+        notes.append(f"Left out {str(labels[0])!r}, which numbers the rows.")
+        drop[0] = True
+    return (values[:, ~drop], labels[~drop]) if drop.any() else (values, labels)
+
+
+def ends_in_a_total(values: np.ndarray) -> bool:
+    """Whether the last row of `values` is the sum of the others."""
+    sums = np.isclose(values[-1], np.nansum(values[:-1], axis=0), rtol=1e-4, atol=0)
+    return bool(2 * (sums & (np.count_nonzero(values, axis=0) > 10)).sum() > values.shape[1])
 
 
 def _blanked(values: np.ndarray, spelling: Spelling, notes: list[str]) -> np.ndarray:

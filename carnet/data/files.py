@@ -6,20 +6,18 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from carnet.data.clock import Clock
-from carnet.data.frames import LONG, as_pandas, frame_to_panel, in_order, is_long
-from carnet.data.missing import find_markers, mask_markers
+from carnet.data.frames import to_panel
 from carnet.data.notes import counted, listed
-from carnet.data.panel import Panel
+from carnet.data.panel import Columns, Form, Panel
+from carnet.data.results import to_series
+from carnet.data.table import Table, as_table
 from carnet.data.text.dates import STAMP, parse_numbers
 from carnet.data.text.numerals import Spelling
 from carnet.data.text.tables import pick, read_text, read_workbook
@@ -28,9 +26,8 @@ from carnet.errors import CarnetError
 
 _FOOTER_ROWS = 10
 _REMARK = re.compile(r"[^\W\d_]{2}.* |^#(?!N/A)|^[-=*`]{3}|^end", re.I)
-_WORD = r".*[^\d\s.,+-]"
+_ROLES = ("id_column", "time_column", "value_column", "known", "past", "absent")
 _SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|avg|min|max|count|gesamt)", re.I)
-_COUNTER = re.compile(r"0|n|i|num(ber)?|sample|obs(ervation)?|record|line|seq|s\.? ?no\.?", re.I)
 _DAMAGE = (
     OSError,
     EOFError,
@@ -59,65 +56,49 @@ def read_series(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
     timezone     of naive stamps; zoned ones are converted to it
     missing      further words or numbers that mean "missing"
     """
-    panel = read_panel(path, **options)
-    values, notes = mask_markers(panel.values, find_markers(panel.values), panel.channels)
-    frame = replace(panel, values=values).to_wide()
-    frame.attrs["notes"] = (*panel.notes, *notes)
-    return frame
+    roles = {name: options.pop(name) for name in _ROLES if name in options}
+    return to_series(read_panel(path, Columns.of(**roles), **options))
 
 
 def read_panel(
+    path: str | os.PathLike[str],
+    columns: Columns | None = None,
+    *,
+    timezone: str | None = None,
+    like: Panel | None = None,
+    **options: Any,
+) -> Panel:
+    """A file as a Panel that keeps its conventional markers. See `read_series` and `to_panel`."""
+    time, channels = columns.time if columns else None, like.channels if like else ()
+    table = read_table(path, time_column=time, channels=channels, **options)
+    return to_panel(table, columns, timezone=timezone, like=like)
+
+
+def read_table(
     path: str | os.PathLike[str],
     *,
     separator: str | None = None,
     decimal: str | None = None,
     dayfirst: bool | None = None,
-    time_column: str | int | Sequence[str] | None = None,
     header: int | None = None,
     sheet: str | int | None = None,
     encoding: str | None = None,
-    timezone: str | None = None,
     missing: Sequence[str | float] | str | float | None = None,
-    clock: Clock | None = None,
-    channels: Sequence[str] | None = None,
-) -> Panel:
-    """A file as a Panel that keeps its conventional markers. See `read_series` and `to_panel`."""
+    time_column: Any = None,
+    channels: Sequence[str] = (),
+) -> Table:
     path = Path(path).expanduser()
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
     _check_options(separator, decimal, header)
     notes: list[str] = []
     frame, point_likely = _read(path, separator, header, sheet, encoding, decimal, notes)
-    frame, form = as_pandas(frame)
-    time_columns = _time_columns(frame, time_column, channels or ())
-    frame = _as_long(frame, time_columns, notes)
-    if time_columns == [] and not is_long(frame.columns):
+    time = _time_columns(frame, time_column or None, channels)
+    if time == []:
         frame = _without_footer(frame, notes)
     words = () if missing is None else tuple(map(str, np.atleast_1d(missing)))
-    panel = frame_to_panel(
-        frame,
-        form,
-        timezone=timezone,
-        clock=clock,
-        time_columns=time_columns,
-        dayfirst=dayfirst,
-        spelling=Spelling(decimal, point_likely, words),
-    )
-    panel = _without_fillers(panel, channels or (), notes)
-    # A file's results are written with real dates, and with the time as their first column.
-    kind = "array" if path.suffix.lower() in (".npy", ".npz") else panel.form.kind
-    panel = in_order(replace(panel, form=replace(panel.form, kind=kind)), channels)
-    name = (
-        None if re.fullmatch(r"Unnamed: \d+", str(panel.form.time_name)) else panel.form.time_name
-    )
-    form = replace(
-        panel.form,
-        kind="long" if kind == "long" else "wide",
-        time_name=name or ("time" if panel.clock else "step"),
-        time_in_index=True,
-        time_dtype=None,
-        time_style=None,
-    )
-    return replace(panel, form=form, notes=(*notes, *panel.notes))
+    form = Form("array" if path.suffix.lower() in (".npy", ".npz") else "wide")
+    spelling = Spelling(decimal, point_likely, words)
+    return Table(frame, form, time, dayfirst, spelling, tuple(notes), file=True)
 
 
 def _check_options(separator: str | None, decimal: str | None, header: int | None) -> None:
@@ -171,7 +152,7 @@ def _read_array(path: Path, name: str | int | None, notes: list[str]) -> pd.Data
             if len(array.files) > 1:
                 notes.append(f"Read {name!r} of the arrays {listed(array.files)}.")
             array = array[name]
-    return as_pandas(array[..., 0] if array.shape[2:] == (1,) else array)[0]
+    return as_table(array[..., 0] if array.shape[2:] == (1,) else array).frame
 
 
 def _time_columns(frame: pd.DataFrame, choice: Any, channels: Sequence[str]) -> list[Any] | None:
@@ -198,32 +179,6 @@ def _time_columns(frame: pd.DataFrame, choice: Any, channels: Sequence[str]) -> 
     return []
 
 
-def _as_long(frame: pd.DataFrame, time_columns: list[Any] | None, notes: list[str]) -> pd.DataFrame:
-    """Recognise a long table under other names, and tidy the names of its series."""
-    names = {re.sub(r"[\W_]", "", str(label)).lower(): label for label in frame.columns}
-    roles = [names.get(name) for name in ("uniqueid", "ds", "y")]
-    if None in roles and frame.shape[1] == 3 and time_columns and len(time_columns) == 1:
-        time = time_columns[0]
-        series, value = sorted(frame.columns.drop(time), key=lambda label: frame[label].nunique())
-        named = (
-            frame[series].dtype.kind in "OU" and frame[series].astype(str).str.match(_WORD).all()
-        )
-        shared = frame[time].duplicated().mean() > 0.3
-        if named and shared and frame.duplicated([time, series]).mean() < 0.1:
-            roles = [series, time, value]
-            notes.append(f"Read {value!r} as one series for each {series!r}.")
-    if None in roles:
-        return frame
-    frame = (
-        frame
-        if is_long(frame.columns)
-        else frame.rename(columns=dict(zip(roles, LONG, strict=True)))
-    )
-    ids = frame["unique_id"]
-    tidy = {id_: normalize("NFC", str(id_).strip()) for id_ in ids.dropna().unique()}
-    return frame.assign(unique_id=ids.astype(object).map(tidy))
-
-
 def _without_footer(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     """Drop totals and remarks below a table that has no stamps to tell them by."""
     end = len(frame)
@@ -238,29 +193,3 @@ def _without_footer(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     if end < len(frame):
         notes.append(f"Left out {counted(len(frame) - end, 'row')} of totals or text at the end.")
     return frame.iloc[:end]
-
-
-def _without_fillers(panel: Panel, wanted: Sequence[str], notes: list[str]) -> Panel:
-    """Drop empty columns, a first one that numbers the rows, and a last row that sums the rest."""
-    values, names = panel.values, np.array(panel.channels, object)
-    spare = ~np.isin(names, list(wanted))
-    empty = np.isnan(values).all(axis=0)
-    if empty.all():
-        raise CarnetError(f"The columns {listed(names)} are empty. Give a file with numbers.")
-    if (drop := empty & spare).any():
-        notes.append(f"Left out empty columns: {listed(names[drop])}.")
-    if panel.clock is None and len(values) > 10:
-        total = np.nansum(values[:-1], axis=0)
-        sums = np.isclose(values[-1], total, rtol=1e-4, atol=0)
-        if (sums & (np.count_nonzero(values, axis=0) > 10)).sum() > (~empty).sum() / 2:
-            notes.append("Left out the last row, which is the sum of the others.")
-            values = values[:-1]
-    counter = len(values) > 10 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all()
-    if counter and spare[0] and (~empty).sum() > 1 and _COUNTER.fullmatch(names[0]):
-        notes.append(f"Left out {names[0]!r}, which numbers the rows.")
-        drop[0] = True
-    if drop.any():
-        values, names = values[:, ~drop], names[~drop]
-    return replace(
-        panel, values=values, channels=tuple(names), form=replace(panel.form, labels=None)
-    )

@@ -1,200 +1,211 @@
-"""Turn frames and arrays into a Panel."""
+"""Turn frames, arrays and tables into a Panel."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from carnet.data.clock import Clock, to_instants
-from carnet.data.columns import read_channels, read_column
-from carnet.data.grid import check_overlap, place, spread
+from carnet.data.columns import ends_in_a_total, read_channels, without_fillers
+from carnet.data.covariates import read_covariates, with_holidays
+from carnet.data.grid import ABSENT, check_memory, check_pace
 from carnet.data.notes import counted, listed
-from carnet.data.panel import Form, Panel
-from carnet.data.text.numerals import Spelling
-from carnet.data.times import find_time, read_time
-from carnet.data.zones import settle_zone
+from carnet.data.panel import Columns, Form, Panel
+from carnet.data.ragged import Ragged, runs
+from carnet.data.results import to_frame
+from carnet.data.roles import check_distinct
+from carnet.data.rows import Rows, place_rows, read_rows
+from carnet.data.table import Table, as_table
 from carnet.errors import CarnetError
 
-LONG = ("unique_id", "ds", "y")
+_SPARE_ROWS = 64  # read beyond a tail, for the empty rows that may follow the last value
 
 
 def to_panel(
     data: Any,
+    columns: Columns | None = None,
     *,
     timezone: str | None = None,
-    clock: Clock | None = None,
-    channels: Sequence[str] | None = None,
+    like: Panel | None = None,
+    last: int | None = None,
 ) -> Panel:
-    """Put a wide frame, a long frame, an array or a Panel on a regular grid.
+    """Put a wide frame, a long frame, an array, a Table or a Panel on a regular grid.
 
-    `timezone` is the zone of naive stamps, and the one that zoned stamps are converted to. For a
-    fitted model pass its `clock`, which the data must lie on, and its `channels`, which the data
-    must have and which set the order. Missing markers stay as they are: see `find_markers`.
+    `timezone` is the zone of naive stamps, and the one that zoned stamps are converted to. `like`
+    is the panel that a model was fitted on: the data must lie on its clock, and is read with its
+    columns and their coding. `last` gives the panel's `tail`, and reads little more if it can.
+    Missing markers stay as they are: see `find_markers`.
     """
-    if isinstance(data, Panel):
-        return _regrid(data, timezone, clock, channels)
-    frame, form = as_pandas(data)
-    return frame_to_panel(frame, form, timezone=timezone, clock=clock, channels=channels)
+    if isinstance(data, Panel) and (like is None or _coded_alike(data, like)):
+        return data.tail(last) if last else data
+    table, rows = read_table_rows(data, columns, like)
+    if last and (latest := rows.latest(last + last // 4 + _SPARE_ROWS)) is not rows:
+        with suppress(CarnetError):  # only the whole can tell whether a fault is real
+            part = finished(assemble(table, latest, timezone, like))
+            whole = np.bincount(latest.series) == np.bincount(rows.series)
+            enough = part.observed_ends - part.first > last + _SPARE_ROWS // 4
+            if (enough.reshape(len(whole), -1).all(axis=1) | whole).all():
+                skipped = 0 if part.clock else len(rows.series) - len(latest.series)
+                return part.tail(last).shifted(skipped)
+    panel = finished(assemble(table, rows, timezone, like))
+    return panel.tail(last) if last else panel
 
 
-def is_long(columns: Iterable[Any]) -> bool:
-    return set(LONG) <= set(columns)
+def _coded_alike(panel: Panel, like: Panel) -> bool:
+    fields = ("clock", "known_columns", "past_columns")
+    return all(getattr(panel, field) == getattr(like, field) for field in fields)
 
 
-def as_pandas(data: Any) -> tuple[pd.DataFrame, Form]:
-    """`data` as a pandas frame, which may share its memory, and the kind of thing it was."""
-    if isinstance(data, pd.DataFrame):
-        if data.index.nlevels > 1 or (data.index.name in LONG[:2] and "y" in data):
-            levels = [i for i, name in enumerate(data.index.names) if name not in data.columns]
-            if data.index.nlevels > 1 or is_long([data.index.name, *data.columns]):
-                data = data.reset_index(levels)
-        return data, Form()
-    if isinstance(data, pd.Series):
-        return as_pandas(data.to_frame())[0], Form(flat=True)
-    if isinstance(data, np.ndarray):
-        if data.ndim not in (1, 2):
-            raise CarnetError(f"The array has shape {data.shape}. Give [rows, channels].")
-        return pd.DataFrame(data, copy=False), Form("array", flat=data.ndim == 1)
-    import narwhals as nw
+def read_table_rows(data: Any, columns: Columns | None, like: Panel | None) -> tuple[Table, Rows]:
+    table = as_table(to_frame(data) if isinstance(data, Panel) else data)
+    columns, notes = columns or Columns(), list(table.notes)
+    if like:
+        columns = columns.over(like.columns)
+        missing = tuple(dict.fromkeys(like.missing + table.spelling.missing))
+        table = replace(table, spelling=replace(table.spelling, missing=missing))
+    rows = read_rows(table, columns, like, notes)
+    return replace(table, notes=tuple(notes)), rows
 
-    frame = nw.from_native(data, eager_only=True, pass_through=True)
-    if not isinstance(frame, nw.DataFrame):
+
+def assemble(
+    table: Table, rows: Rows, timezone: str | None, like: Panel | None, appending: bool = False
+) -> Panel:
+    """`rows` as a panel yet to be `finished`: its series hold ABSENT and run to their last row.
+
+    Rows for `appending` to `like` may be scattered corrections, so their gaps say nothing.
+    """
+    columns, notes, absent = rows.columns, list(table.notes), rows.columns.absent
+    values, labels = _read_values(table, rows, like, notes)
+    if table.file and rows.times is None and len(values) > 10 and ends_in_a_total(values):
+        notes.append("Left out the last row, which is the sum of the others.")
+        rows, values = rows.take(slice(-1)), values[:-1]
+    names = [str(label) for label in labels.tolist()]
+    wide = (values, names) if not (rows.names or like) and len(names) > 1 else None
+    placed = place_rows(
+        rows, timezone, like, notes, compare_steps=not (absent or appending), wide=wide
+    )
+    slots, values = placed.slots, values[placed.order]
+    if like and like.clock:
+        new = slots.ticks >= like.ends.max() if appending else slice(None)
+        check_pace(like.clock, slots.ticks[new], sparse=bool(absent))
+    if not (absent or appending):
+        slots.check_absent(values, rows.names or (names if len(names) == 1 else None))
+    slots.check_span(sparse=bool(absent) or appending)
+    slots.report(values, None if appending else "zero" if absent == "zero" else "empty", notes)
+    if rows.names and not like and (rare := (slots.rows <= 2) & (slots.rows.max() > 20)).any():
+        rarest = listed(rows.names[i] for i in np.flatnonzero(rare))
+        notes.append(f"Hardly any rows have the {'/'.join(columns.id)} {rarest}.")
+
+    form = replace(rows.form, labels=labels, grids=placed.grids)
+    owner = np.arange(len(slots.rows)).repeat(len(names))
+    covariates: dict[str, Any] = {}
+    for role in ("known", "past"):
+        given = [rows.frame[rows.named[name]] for name in getattr(columns, role)]
+        coding = getattr(like, f"{role}_columns") if like else None
+        data, coding = read_covariates(given, len(rows.frame), coding, table.spelling, notes)
+        tracks = slots.spread(data[placed.order])
+        own = len(names) > 1 and not tracks.shared
+        covariates |= {role: tracks.select(owner) if own else tracks, f"{role}_columns": coding}
+    if rows.names:
+        columns = replace(columns, value=columns.value or tuple(names))
+        each = np.tile(np.arange(len(names)), len(rows.names))
+        form = replace(replace(form, labels=None).select(owner), labels=labels.take(each))
+        several = len(columns.value) > 1
+        names = [f"{id_}/{name}" for id_ in rows.names for name in names] if several else rows.names
+        check_distinct(names, len(set(names)), "series")
+    elif like and form.kind == "array":
+        names, form = _in_order(names, like), replace(form, labels=None)
+    return Panel(
+        _by_column(slots.spread(values, ABSENT)),
+        tuple(names),
+        placed.clock,
+        **covariates,
+        columns=columns,
+        form=_for_answers(form, table.file, placed.clock is not None),
+        notes=tuple(notes),
+        missing=table.spelling.missing,
+        given=placed.given,
+    )
+
+
+def _read_values(
+    table: Table, rows: Rows, like: Panel | None, notes: list[str]
+) -> tuple[np.ndarray, pd.Index]:
+    columns, frame = rows.columns, rows.frame
+    covariates = {*columns.known, *columns.past}
+    names = [name for name in columns.value or rows.named if name in rows.named]
+    names = [name for name in names if name not in covariates]
+    if len(names) < frame.shape[1] or columns.value:
+        frame = frame.iloc[:, frame.columns.get_indexer([rows.named[name] for name in names])]
+    if columns.value and (extra := rows.named.keys() - covariates - set(names)):
+        extra_names = listed(name for name in rows.named if name in extra)
+        notes.append(f"Left out columns that are neither values nor covariates: {extra_names}.")
+    wanted = {*columns.value, *columns.targets, *(like.channels if like and not rows.names else ())}
+    values, labels = read_channels(frame, wanted, table.spelling, notes, bool(columns.value))
+    return without_fillers(values, labels, wanted, notes) if table.file else (values, labels)
+
+
+def _by_column(tracks: Ragged) -> Ragged:
+    """A track of width 1 for each column of each of `tracks`."""
+    width, cells = tracks.width, len(tracks.data)
+    data, lengths = tracks.data.T.reshape(-1, 1), tracks.lengths.repeat(width)
+    if width > 1 and not tracks.shared:
+        data = data[runs((tracks.offsets[:-1, None] + cells * np.arange(width)).ravel(), lengths)]
+    return Ragged.of(data, tracks.first.repeat(width), lengths)
+
+
+def _in_order(names: list[str], like: Panel) -> list[str]:
+    """An array's columns have no names, so they take the model's."""
+    if len(names) != len(like.channels):
         raise CarnetError(
-            f"The data is of type {type(data).__name__}. Give a DataFrame or a 2-D NumPy array; "
-            "carnet.read_series(path) reads a file."
+            f"The array has {counted(len(names), 'column')}, but the model was fitted on "
+            f"{len(like.channels):,}: {listed(like.channels)}. Give one column for each, in order."
         )
-    table = frame.to_arrow()
-    dates = any(str(kind).startswith("date") for kind in table.schema.types)
-    form = Form(library=frame.implementation.value, time_style="date" if dates else None)
-    table = table.replace_schema_metadata()
-    return table.to_pandas(date_as_object=False, split_blocks=True, use_threads=False), form
+    return list(like.channels)
 
 
-def _regrid(
-    panel: Panel, timezone: str | None, clock: Clock | None, channels: Sequence[str] | None
-) -> Panel:
-    notes = list(panel.notes)
-    if clock not in (None, panel.clock) or (timezone and panel.clock):
-        # Empty rows stand for gaps, and the other clock may have no place for them.
-        rows = np.flatnonzero(~np.isnan(panel.values).all(axis=1))
-        rows = np.union1d(rows, [0, len(panel) - 1])
-        times = panel.stamps(rows) if panel.clock else None
-        repairs: list[str] = []
-        values, clock, first, given = _on_grid(
-            times, panel.values[rows], None, panel.channels, timezone, clock, repairs
-        )
-        notes += [note for note in repairs if not note.startswith("Added")]
-        panel = replace(panel, values=values, clock=clock, first=first, given=given)
-    return in_order(replace(panel, notes=tuple(dict.fromkeys(notes))), channels)
+def _for_answers(form: Form, file: bool, timed: bool) -> Form:
+    """`form` with only what answers need. A file's have real dates, as their first column."""
+    name = None if file and re.fullmatch(r"Unnamed: \d+", str(form.time_name)) else form.time_name
+    if name is None and (file or form.ids is not None or form.library != "pandas"):
+        name = "time" if timed else "step"
+    if file:
+        kind: Any = "wide" if form.ids is None else "long"
+        form = replace(form, kind=kind, time_in_index=True, time_dtype=None, time_style=None)
+    typed = [*(() if form.ids is None else form.ids), *[name] * (form.time_style == "date")]
+    schema = form.schema and pa.schema(field for field in form.schema if field.name in typed)
+    return replace(form, time_name=name, schema=schema)
 
 
-def frame_to_panel(
-    frame: pd.DataFrame,
-    form: Form,
-    *,
-    timezone: str | None = None,
-    clock: Clock | None = None,
-    channels: Sequence[str] | None = None,
-    time_columns: Sequence[Any] | None = None,
-    dayfirst: bool | None = None,
-    spelling: Spelling | None = None,
-) -> Panel:
-    """`to_panel` for a pandas frame. An empty `time_columns` says that it has no time."""
-    if 0 in frame.shape:
-        raise CarnetError(f"The data is empty: it has shape {frame.shape}. Give rows of numbers.")
-    _check_distinct(frame.columns)
-    notes: list[str] = []
-    spelling, wanted = spelling or Spelling(), frozenset(channels or ())
-    long = is_long(frame.columns.tolist())
-    if long or time_columns is not None:
-        used = ["ds"] if long else time_columns or None
-    else:
-        used = find_time(frame, wanted)
-    times = series = None
-    if used is not None:
-        times, form = read_time(frame, used, form, clock, dayfirst, notes)
-        if times.hasnans:
-            frame, times = _rows(times.notna(), frame, times)
-    if long:
-        if extra := [name for name in frame.columns.tolist() if name not in LONG]:
-            notes.append(f"Left out columns other than unique_id, ds and y: {listed(extra)}.")
-        series, labels = frame["unique_id"].factorize()
-        if series.min() < 0:
-            raise CarnetError("Some rows have no unique_id. Name their series, or remove them.")
-        _check_distinct(labels)
-        counts = np.bincount(series)
-        if (rare := (counts <= 2) & (counts.max() > 20)).any():
-            notes.append(f"Hardly any rows have the unique_id {listed(labels[rare])}.")
-        values = read_column(frame["y"], spelling, notes)
-    else:
-        values, labels = read_channels(frame, used or (), wanted, spelling, notes)
-    form = replace(form, kind="long" if long else form.kind, labels=labels)
-    names = tuple(map(str, labels.tolist()))
-    values, clock, first, given = _on_grid(times, values, series, names, timezone, clock, notes)
-    panel = Panel(values, names, clock, first, form, tuple(notes), spelling.missing, given)
-    return in_order(panel, channels)
+def finished(panel: Panel) -> Panel:
+    """End each series where its forecast starts, and read absent rows as zero or as missing.
 
-
-def _on_grid(
-    times: pd.Index | None,
-    values: np.ndarray,
-    series: np.ndarray | None,
-    names: tuple[str, ...],
-    timezone: str | None,
-    clock: Clock | None,
-    notes: list[str],
-) -> tuple[np.ndarray, Clock | None, int, np.ndarray | None]:
-    if times is None:
-        if clock is not None:
-            raise CarnetError(
-                "The model was fitted on data with timestamps, and this data has none. "
-                "Give it a time index or a time column."
-            )
-        return values, None, 0, None
-    if series is not None:
-        check_overlap(times, series, names)
-    times, zone = settle_zone(times, series, timezone, clock)
-    given = None if clock else to_instants(times)
-    clock, ticks, on_grid = place(times, zone, clock, notes)
-    if not on_grid.all():
-        ticks, values, series = _rows(on_grid, ticks, values, series)
-    return spread(clock, ticks, values, series, names, notes), clock, int(ticks.min()), given
-
-
-def _rows(keep: np.ndarray, *arrays: Any) -> list[Any]:
-    return [None if array is None else array[keep] for array in arrays]
-
-
-def _check_distinct(labels: pd.Index) -> None:
-    names = list(map(str, labels.tolist()))
-    if len(set(names)) < len(names):
-        twice = [name for name, count in Counter(names).items() if count > 1]
-        raise CarnetError(f"More than one column is named {listed(twice)}. Give each its own name.")
-
-
-def in_order(panel: Panel, channels: Sequence[str] | None) -> Panel:
-    if channels is None or panel.channels == tuple(channels):
-        return panel
-    channels = tuple(channels)
-    if panel.form.kind == "array":  # its columns have no names, so they are taken in order
-        if len(panel.channels) != len(channels):
-            raise CarnetError(
-                f"The array has {counted(len(panel.channels), 'column')}, but the model was fitted "
-                f"on {len(channels):,}: {listed(channels)}. Give one column for each, in order."
-            )
-        return replace(panel, channels=channels, form=replace(panel.form, labels=None))
-    where, known = {name: i for i, name in enumerate(panel.channels)}, set(channels)
-    faults = []
-    if absent := [name for name in channels if name not in where]:
-        faults.append(f"lacks the model's {listed(absent)}")
-    if unknown := [name for name in panel.channels if name not in known]:
-        faults.append(f"has {listed(unknown)}, unknown to the model")
-    if faults:
-        raise CarnetError(f"The data {' and '.join(faults)}. Give the channels it was fitted on.")
-    order = [where[name] for name in channels]
-    labels = panel.form.labels
-    form = replace(panel.form, labels=None if labels is None else labels[order])
-    return replace(panel, values=panel.values[:, order], channels=channels, form=form)
+    Series whose rows stop at one time end together, after the last value that a target among them
+    has. In a wide table, and where absent rows are zeros, all series do.
+    """
+    values, columns = panel.values, panel.columns
+    seen = values.observed_ends
+    decides = seen > values.first
+    if not decides.any():
+        raise CarnetError(f"The data has no value of {listed(panel.channels)}. Give some numbers.")
+    if (
+        columns.targets
+        and (chosen := decides & pd.Index(panel.channels).isin(columns.targets)).any()
+    ):
+        decides = chosen
+    ends = np.full_like(seen, seen[decides].max())
+    if panel.form.ids is not None and columns.absent != "zero" and not panel.aligned:
+        group, stops = pd.factorize(values.ends)
+        group_ends = np.minimum(stops, ends[0])
+        group_ends[group[decides]] = seen.min()
+        np.maximum.at(group_ends, group[decides], seen[decides])
+        ends = group_ends[group]
+    check_memory(int((ends - values.first).sum()))
+    values = values.until(ends, ABSENT)
+    if (absent := values.data == ABSENT).any():
+        fill = 0.0 if columns.absent == "zero" else np.nan
+        values = replace(values, data=np.where(absent, fill, values.data))
+    return with_holidays(replace(panel, values=values, past=panel.past.cut(None, ends)))

@@ -1,34 +1,34 @@
 """Put stamped rows on a regular grid, and say what that took."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import psutil
 
-from carnet.data.clock import Clock, from_instants, to_instants
-from carnet.data.notes import counted, listed
+from carnet.data.clock import Clock, from_instants
+from carnet.data.notes import counted
+from carnet.data.ragged import Ragged
 from carnet.data.steps import MAX_OFF_GRID, find_clock
 from carnet.errors import CarnetError
 
 MAX_REPEATS = 0.1  # share of rows that may repeat a stamp with other values
 MAX_SPARSITY = 20  # grid rows for each row given
+ABSENT = -np.inf  # stands for a row that was not given, until it is read as zero or as missing
 
 
 def place(
-    times: pd.Index, timezone: str | None, clock: Clock | None, notes: list[str]
+    instants: np.ndarray,
+    timezone: str | None,
+    calendar: bool,
+    clock: Clock | None,
+    notes: list[str],
 ) -> tuple[Clock, np.ndarray, np.ndarray]:
-    """The clock (found, unless given), each stamp's tick, and which stamps to keep."""
-    calendar = isinstance(times, pd.DatetimeIndex)
-    if clock is not None and calendar == (clock.unit == "count"):
-        kinds = ("whole numbers", "timestamps")
-        raise CarnetError(
-            f"The model's times are {kinds[not calendar]}, but these are {kinds[calendar]}. "
-            "Give times of the kind it was fitted on."
-        )
-    instants = to_instants(times)
+    """The clock (found, unless given), each instant's tick, and which instants to keep."""
     if (instants[1:] > instants[:-1]).all():
         distinct, back = instants, np.arange(len(instants))
     else:
-        distinct, back = np.unique(instants, return_inverse=True)
+        back, distinct = pd.factorize(instants, sort=True)
     given = clock is not None
     clock = clock or find_clock(distinct, timezone, calendar=calendar)
     ticks, on_grid = clock.locate(distinct)
@@ -36,7 +36,7 @@ def place(
         off = np.flatnonzero(~on_grid)
         stamp = from_instants(distinct[off], timezone)[0] if calendar else distinct[off[0]]
         # Several in a row mean that the grid has moved, unless they are one weekend.
-        run = clock.unit != "business day" and (np.diff(off) == 1).any()
+        run = not clock.unit.startswith("business") and (np.diff(off) == 1).any()
         if run or len(off) > MAX_OFF_GRID * len(distinct):
             if given:
                 _check_step(clock, distinct)
@@ -46,12 +46,22 @@ def place(
                 f"which passes through {clock.stamps(ticks[off[:1]])[0]}. Resample the data to it."
             )
         notes.append(f"Left out {counted(len(off), 'timestamp')} between steps, first {stamp}.")
-    if given and len(ticks) > 2 and 2 * np.count_nonzero(np.diff(ticks) == 1) < len(ticks):
-        _check_step(clock, distinct)
     if clock.slack:
         notes.append(f"Moved uneven timestamps to the nearest step of {clock.step}.")
-    _check_span(clock, ticks[on_grid])
     return clock, ticks[back], on_grid[back]
+
+
+def check_pace(clock: Clock, ticks: np.ndarray, sparse: bool) -> None:
+    """Refuse `ticks` that keep to a longer step than a fitted model's `clock`.
+
+    Where rows are known to be `sparse`, only even gaps show that.
+    """
+    distinct = np.sort(pd.unique(ticks))
+    gaps = np.diff(distinct)
+    if sparse and (len(gaps) < 4 or gaps.max() > 1.15 * gaps.min()):
+        return
+    if 2 * np.count_nonzero(gaps == 1) < len(distinct):
+        _check_step(clock, clock.instants(distinct))
 
 
 def _check_step(clock: Clock, distinct: np.ndarray) -> None:
@@ -64,86 +74,113 @@ def _check_step(clock: Clock, distinct: np.ndarray) -> None:
             )
 
 
-def _check_span(clock: Clock, ticks: np.ndarray) -> None:
-    """Refuse a grid that would be mostly empty, before any memory is spent on it."""
-    rows = int(ticks[-1] - ticks[0]) + 1
-    if rows <= 2 * len(ticks) + 100:
-        return
-    at = int(np.diff(ticks).argmax())
-    gap = int(ticks[at + 1] - ticks[at])
-    stray = 2 * gap > rows and min(at + 1, len(ticks) - at - 1) <= max(1, len(ticks) // 100)
-    if stray or rows > MAX_SPARSITY * len(ticks):
-        before, after = clock.stamps(ticks[at : at + 2])
-        raise CarnetError(
-            f"The timestamps jump from {before} to {after}, so {counted(len(ticks), 'row')} would "
-            f"spread over {rows:,} steps of {clock.step}. Remove or correct the stray timestamps."
-        )
+class Slots:
+    """Where rows go in tracks that run from each series' first row to its last.
 
-
-def spread(
-    clock: Clock,
-    ticks: np.ndarray,
-    values: np.ndarray,
-    series: np.ndarray | None,
-    channels: tuple[str, ...],
-    notes: list[str],
-) -> np.ndarray:
-    """The grid [rows, channels] from the earliest tick on.
-
-    `values` is [n, channels], or for long data [n, 1] with each row's channel in `series`.
-    Where a cell is given twice, the value given last is kept.
+    The rows are sorted by series, then by tick. Where a tick is given twice, the later row wins.
     """
-    if series is None and (np.diff(ticks) == 1).all():
-        return values
-    first = ticks.min()
-    rows, width = int(ticks.max() - first) + 1, len(channels)
-    if (size := 8 * rows * width) > 2**28 and size > psutil.virtual_memory().available / 2:
-        raise CarnetError(
-            f"{rows:,} steps of {clock.step} by {width:,} channels take {size / 1e9:.1f} GB, which "
-            "leaves too little memory. Use a shorter range of time, or fewer channels."
+
+    def __init__(self, clock: Clock, ticks: np.ndarray, series: np.ndarray, count: int) -> None:
+        self.clock, self.ticks, self.series = clock, ticks, series
+        bounds = np.searchsorted(series, np.arange(count + 1))
+        self.rows = np.diff(bounds)
+        self.first = ticks[np.minimum(bounds[:-1], len(ticks) - 1)]
+        self.lengths = np.where(self.rows > 0, ticks[bounds[1:] - 1] + 1 - self.first, 0)
+        self.steps = np.diff(ticks, prepend=0)  # from the row before
+        self.steps[bounds[:-1][self.rows > 0]] = 1
+        self.regular = bool((self.steps == 1).all())
+
+    def check_span(self, sparse: bool) -> None:
+        """Refuse a grid that would be mostly empty, before any memory is spent on it."""
+        cells, rows = int(self.lengths.sum()), len(self.ticks)
+        if self.regular:
+            return
+        at = int(self.steps.argmax())
+        distinct = pd.unique(self.ticks)
+        later = np.count_nonzero(distinct >= self.ticks[at])
+        stray = (
+            self.steps[at] > 2 * len(distinct) + 100
+            and 2 * self.steps[at] > self.lengths[self.series[at]]
+            and min(later, len(distinct) - later) <= max(not sparse, len(distinct) // 100)
         )
-    if series is None and (np.diff(ticks) < 0).any():
-        notes.append("Sorted the rows by time.")
-    slots = ticks - first if series is None else (ticks - first) * width + series
-    grid = np.full((rows * width // values.shape[1], values.shape[1]), np.nan)
-    counts = np.bincount(slots, minlength=len(grid))
-    grid[slots] = values
-    if (repeated := counts[slots] > 1).any():
-        groups = pd.DataFrame(values[repeated]).groupby(slots[repeated])
-        last = groups.last()
-        grid[last.index] = last.to_numpy()
-        stamp = clock.stamps(ticks[repeated][:1])[0]
-        clashes = int(groups.size()[(groups.max() > groups.min()).any(axis=1)].sum())
-        if clashes > max(8, 2 * MAX_REPEATS * len(ticks)):
+        if stray or (not sparse and cells > max(MAX_SPARSITY * rows, 2 * rows + 100)):
+            before, after = self.clock.stamps(self.ticks[at - 1 : at + 1])
             raise CarnetError(
-                f"{clashes:,} of {len(ticks):,} rows share a timestamp with other values, first "
-                f"{stamp}. If they are several series, name the columns unique_id, ds and y; "
-                "otherwise give each row its full time."
+                f"The timestamps jump from {before} to {after}, so {counted(rows, 'row')} would "
+                f"spread over {cells:,} steps of {self.clock.step}. Remove or correct the stray "
+                "timestamps. If rows are left out on purpose, set absent to 'zero' or 'missing'."
             )
-        notes.append(
-            f"Kept the last value at {counted(len(last), 'repeated timestamp')}, first {stamp}."
-        )
-    if len(empty := np.flatnonzero(~counts.reshape(rows, -1).any(axis=1))):
-        stamp = clock.stamps(first + empty[:1])[0]
-        notes.append(f"Added {counted(len(empty), 'empty row')} for gaps in time, first {stamp}.")
-    return grid.reshape(rows, width)
+
+    def check_absent(self, values: np.ndarray, names: Sequence[str] | None) -> None:
+        """Refuse counts that lack many rows and are never zero: those rows may be the zeros."""
+        if self.regular:
+            return
+
+        def tally(rows: np.ndarray) -> np.ndarray:
+            return np.bincount(self.series[rows], minlength=len(self.rows))
+
+        lacking = 1 - (self.rows - tally(self.steps == 0)) / np.maximum(self.lengths, 1)
+        suspect = (tally(self.steps > 1) >= 3) & (lacking >= 0.1)
+        if not suspect.any():
+            return
+        suspect &= (lacking >= 0.2) | (tally((values == 1).any(axis=1)) > 0)
+        suspect &= tally((values <= 0).any(axis=1)) == 0
+        suspect &= np.any([tally(column % 1 > 0) == 0 for column in values.T[:50]], axis=0)
+        if suspect.any():
+            worst = np.flatnonzero(suspect)[lacking[suspect].argmax()]
+            others = int(suspect.sum()) - 1
+            raise CarnetError(
+                f"{repr(names[worst]) if names else 'The data'} holds counts that are never zero, "
+                f"and lacks {lacking[worst]:.0%} of its rows"
+                + (f", and {others:,} more series are like it" if others else "")
+                + ". Set absent='zero' (--absent zero) if a step with no row means 0, as in a "
+                "table of sales, or absent='missing' if its value is unknown."
+            )
+
+    def report(self, values: np.ndarray, fate: str | None, notes: list[str]) -> None:
+        """Note repeats, or refuse them if there are many. Note the gaps, which meet `fate`."""
+        if self.regular:
+            return
+        if (again := self.steps == 0).any():
+            repeated = again | np.append(again[1:], False)
+            groups = pd.DataFrame(values[repeated]).groupby(np.cumsum(~again)[repeated])
+            stamp = self.clock.stamps(self.ticks[again][:1])[0]
+            clashes = int(groups.size()[(groups.max() > groups.min()).any(axis=1)].sum())
+            if clashes > max(8, 2 * MAX_REPEATS * len(values)):
+                raise CarnetError(
+                    f"{clashes:,} of {len(values):,} rows share a timestamp with other values, "
+                    f"first {stamp}. If they are several series, set id_column to the columns "
+                    "that tell them apart; otherwise give each row its full time, or add them up."
+                )
+            notes.append(
+                f"Kept the last value at {counted(len(groups), 'repeated timestamp')}, "
+                f"first {stamp}."
+            )
+        if fate and len(gaps := np.flatnonzero(self.steps > 1)):
+            stamp = self.clock.stamps(self.ticks[gaps - 1].min(keepdims=True) + 1)[0]
+            added = counted(int((self.steps[gaps] - 1).sum()), f"{fate} row")
+            notes.append(f"Added {added} for gaps in time, first {stamp}.")
+
+    def spread(self, data: np.ndarray, fill: float = np.nan) -> Ragged:
+        """The rows' `data` [rows, width] as tracks, with `fill` where there is no row."""
+        if not data.shape[1]:
+            return Ragged.none()
+        if self.regular:
+            return Ragged.of(data, self.first, self.lengths)
+        check_memory(int(self.lengths.sum()) * data.shape[1])
+        tracks = Ragged.blank(self.first, self.first + self.lengths, data.shape[1], fill)
+        cells = np.cumsum(self.steps) - 1
+        if (self.steps == 0).any():
+            last = pd.DataFrame(data).groupby(cells).last()
+            cells, data = last.index.to_numpy(), last.to_numpy()
+        tracks.data[cells] = data
+        return tracks
 
 
-def check_overlap(times: pd.Index, series: np.ndarray, channels: tuple[str, ...]) -> None:
-    """Refuse long data whose series fall into groups that have no time in common."""
-    instants = to_instants(times)
-    starts, ends = np.full(len(channels), instants.max()), np.full(len(channels), instants.min())
-    np.minimum.at(starts, series, instants)
-    np.maximum.at(ends, series, instants)
-    if starts.max() <= ends.min():
-        return
-    order = np.argsort(starts, kind="stable")
-    apart = np.flatnonzero(starts[order][1:] > np.maximum.accumulate(ends[order])[:-1])
-    if len(apart):
-        spans = pd.Series(times).groupby(series).agg(["min", "max"]).astype(str).to_numpy()
-        shown = np.roll(order, -max(0, apart[0] - 2))
-        ranges = (f"{channels[i]!r} ({spans[i, 0]} to {spans[i, 1]})" for i in shown)
+def check_memory(cells: int) -> None:
+    if (size := 8 * cells) > 2**28 and size > psutil.virtual_memory().available / 4:
         raise CarnetError(
-            f"Some series share no dates: {listed(ranges, quote=False)}. CARNet forecasts series "
-            "together, so give those that cover the same period."
+            f"With a row for every step, the series have {cells:,} values and take "
+            f"{size / 1e9:.1f} GB, which leaves too little memory. Correct any stray timestamp, or "
+            "use a shorter range of time or fewer series."
         )

@@ -27,6 +27,10 @@ STEPS = {
 }
 
 
+def positions(panel):
+    return panel.positions(np.arange(panel.first[0], panel.ends[0]))
+
+
 def on(index):
     return pd.DataFrame({"a": np.arange(len(index), dtype=float)}, index)
 
@@ -37,7 +41,7 @@ def test_the_future_continues_the_calendar(freq, zone):
     index = pd.date_range("1967-04-20", periods=90, freq=freq, tz=zone)
     panel = to_panel(on(index[:60]))
     assert (panel.clock.step, panel.notes) == (STEPS[freq], ())
-    assert list(panel.stamps(np.arange(90))) == list(index)
+    assert list(panel.stamps(panel.first[0] + np.arange(90))) == list(index)
     assert Clock.from_dict(json.loads(json.dumps(panel.clock.to_dict()))) == panel.clock
 
 
@@ -45,15 +49,15 @@ def test_the_future_continues_the_calendar(freq, zone):
 def test_positions_ignore_where_the_data_starts_and_what_it_lacks(freq):
     frame = on(pd.date_range("2001-01-01", periods=60, freq=freq))
     whole, part = to_panel(frame), to_panel(frame.drop(frame.index[[0, 1, 2, 20]]))
-    assert (np.diff(whole.positions()) == 1).all()
-    np.testing.assert_array_equal(part.positions(), whole.positions()[3:])
-    assert np.flatnonzero(np.isnan(part.values)).tolist() == [17]
+    assert (np.diff(positions(whole)) == 1).all()
+    np.testing.assert_array_equal(positions(part), positions(whole)[3:])
+    assert np.flatnonzero(np.isnan(part.dense())).tolist() == [17]
 
 
 @pytest.mark.parametrize("zone", ["Europe/Berlin", "Australia/Adelaide", "Asia/Kolkata"])
 def test_positions_follow_the_wall_clock(zone):
     index = pd.date_range("2023-01-01", "2024-01-01", freq="h", tz=zone)
-    np.testing.assert_array_equal(to_panel(on(index)).positions() % 24, index.hour)
+    np.testing.assert_array_equal(positions(to_panel(on(index))) % 24, index.hour)
 
 
 @pytest.mark.parametrize(
@@ -66,27 +70,27 @@ def test_calendar_cycles(freq, cycles):
 def test_steps_by_the_wall_clock_survive_a_clock_change():
     index = pd.date_range("2023-03-20", periods=60, freq="6h").tz_localize("Europe/Berlin")
     panel = to_panel(on(index))
-    assert list(panel.stamps()) == list(index)
+    assert list(panel.to_wide().index) == list(index)
 
 
 def test_a_day_whose_midnight_is_skipped():
     frame = on(pd.date_range("2018-10-25", periods=20))
     panel = to_panel(frame, timezone="America/Sao_Paulo")
-    np.testing.assert_array_equal(panel.values, frame)
+    np.testing.assert_array_equal(panel.dense(), frame)
 
 
 def test_a_shop_closed_on_sundays_has_a_week_of_six_rows():
     days = pd.date_range("2024-01-01", periods=70)
     panel = to_panel(on(days[days.day_of_week < 6]))
     assert (len(panel), panel.clock.cycles()) == (60, [6])
-    assert panel.stamps([60])[0] == pd.Timestamp("2024-03-11")
+    assert panel.stamps(panel.ends)[0] == pd.Timestamp("2024-03-11")
 
 
 def test_wavering_stamps_are_moved_to_the_grid():
     index = pd.date_range("2024", periods=200, freq="10min")
     jitter = pd.to_timedelta(np.random.default_rng(0).integers(-20, 20, 200), "s")
     panel = to_panel(on(index + jitter))
-    assert list(panel.stamps()) == list(index)
+    assert list(panel.to_wide().index) == list(index)
     assert "nearest step" in panel.notes[0]
 
 
@@ -105,9 +109,9 @@ def test_stamps_at_random_times_are_refused():
     ],
 )
 def test_new_data_must_lie_on_the_models_grid(start, freq, message):
-    clock = to_panel(on(pd.date_range("2023", periods=50, freq="h"))).clock
+    like = to_panel(on(pd.date_range("2023", periods=50, freq="h")))
     with pytest.raises(CarnetError, match=message):
-        to_panel(on(pd.date_range(start, periods=50, freq=freq)), clock=clock)
+        to_panel(on(pd.date_range(start, periods=50, freq=freq)), like=like)
 
 
 def test_new_data_takes_the_models_zone():
@@ -119,11 +123,11 @@ def test_new_data_takes_the_models_zone():
         (frame.tz_convert("UTC").tz_localize(None), "UTC", zoned_model),
         (frame.tz_convert("UTC"), "Europe/Berlin", naive_model),
     ]:
-        panel = to_panel(data, timezone=timezone, clock=model.clock)
-        pd.testing.assert_index_equal(panel.stamps(), model.stamps())
+        panel = to_panel(data, timezone=timezone, like=model)
+        pd.testing.assert_index_equal(panel.to_wide().index, model.to_wide().index)
     for data, model in [(naive, zoned_model), (frame, naive_model)]:
         with pytest.raises(CarnetError, match="Set timezone"):
-            to_panel(data, clock=model.clock)
+            to_panel(data, like=model)
     with pytest.raises(CarnetError, match="not a known time zone"):
         to_panel(naive, timezone="Berlin")
 
@@ -133,7 +137,7 @@ def test_new_data_takes_the_models_zone():
 def test_a_stray_weekend_does_not_change_business_days(zone, strays):
     days = pd.bdate_range("2024-01-01", periods=300, tz=zone)
     panel = to_panel(on(days.union(pd.DatetimeIndex(strays, tz=zone))))
-    assert list(panel.stamps()) == list(days)
+    assert list(panel.to_wide().index) == list(days)
     assert "first 2024-06-01" in panel.notes[0]
 
 
@@ -151,16 +155,16 @@ def test_a_stray_weekend_does_not_change_business_days(zone, strays):
 )
 def test_a_fixed_offset_refuses_stamps_from_after_a_clock_change(fitted, zone, refused):
     data = on(pd.date_range("2024-10-01", periods=900, freq="h", tz=fitted))
-    clock, later = to_panel(data[:400]).clock, data.tz_convert(zone)
+    like, later = to_panel(data[:400]), data.tz_convert(zone)
     if refused:
         with pytest.raises(CarnetError, match="Fit again with timezone"):
-            to_panel(later, clock=clock)
-    panel = to_panel(later, clock=clock, timezone=fitted if refused else None)
-    assert list(panel.stamps()) == list(data.index)
+            to_panel(later, like=like)
+    panel = to_panel(later, like=like, timezone=fitted if refused else None)
+    assert list(panel.to_wide().index) == list(data.index)
 
 
 @pytest.mark.parametrize("zone", ["Europe/London", "Asia/Jerusalem"])
 def test_offsets_in_text_that_change_after_the_fit_are_refused(zone):
     data = on(pd.date_range("2024-03-01", periods=900, freq="h", tz=zone).astype(str))
     with pytest.raises(CarnetError, match="after a clock change"):
-        to_panel(data, clock=to_panel(data[:400]).clock)
+        to_panel(data, like=to_panel(data[:400]))

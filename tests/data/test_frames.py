@@ -49,9 +49,9 @@ def test_every_form_gives_the_same_panel_and_is_left_alone(wide, form):
     before = data.copy(deep=True)
     panel = to_panel(data)
     assert panel.channels == ("a", "b")
-    assert list(panel.stamps()) == list(wide.index)
-    assert_array_equal(panel.values, wide)
-    panel.values[:] = 0
+    assert list(panel.to_wide().index) == list(wide.index)
+    assert_array_equal(panel.dense(), wide)
+    panel.values.data[:] = 0
     pd.testing.assert_frame_equal(data, before)
 
 
@@ -60,14 +60,14 @@ def test_without_timestamps_rows_count_from_zero(wide):
     for data in (array, wide.reset_index(drop=True).set_axis(range(7, 307))):
         panel = to_panel(data)
         assert panel.clock is None
-        assert_array_equal(panel.positions(), np.arange(300))
-        assert not np.shares_memory(panel.values, array)
+        assert (panel.first.tolist(), panel.ends.tolist()) == ([0, 0], [300, 300])
+        assert not np.shares_memory(panel.values.data, array)
 
 
 def test_whole_numbers_in_ds_are_a_clock():
     panel = to_panel(pd.DataFrame({"unique_id": 1, "ds": [5, 6, 8, 9], "y": [1, 2, 3, 4]}))
-    assert_array_equal(panel.positions(), [5, 6, 7, 8, 9])
-    assert_array_equal(panel.values[:, 0], [1, 2, np.nan, 3, 4])
+    assert_array_equal(panel.values.ticks, [5, 6, 7, 8, 9])
+    assert_array_equal(panel.dense()[:, 0], [1, 2, np.nan, 3, 4])
 
 
 def test_a_measured_duration_named_time_is_a_channel():
@@ -84,7 +84,7 @@ def test_repairs_are_made_and_reported(wide):
     expected[5] += 1
     expected[10:13] = expected[0, 0] = np.nan
     panel = to_panel(messy)
-    assert_array_equal(panel.values, expected)
+    assert_array_equal(panel.dense(), expected)
     for words in ("1 infinite", "1 timestamp between", "Sorted", "1 repeated", "3 empty rows"):
         assert words in " ".join(panel.notes)
 
@@ -100,9 +100,9 @@ def test_both_clock_changes(freq, order):
     for data, timezone in [(offsets, None), (naive, "Europe/Berlin"), (long, "Europe/Berlin")]:
         panel = to_panel(data, timezone=timezone)
         assert panel.clock == to_panel(zoned).clock
-        assert_array_equal(panel.values[:, :1], zoned)
+        assert_array_equal(panel.dense()[:, :1], zoned)
     as_written = to_panel(naive)
-    assert np.isnan(as_written.values).sum() == (1 if freq == "h" else 4)
+    assert np.isnan(as_written.dense()).sum() == (1 if freq == "h" else 4)
     assert "repeated" in " ".join(as_written.notes)
 
 
@@ -110,29 +110,24 @@ def test_a_stray_word_does_not_cost_the_column(wide):
     for cells in (wide.astype(object), wide.astype(str)):
         cells.iloc[3, 1] = "offline"
         panel = to_panel(cells)
-        assert np.argwhere(np.isnan(panel.values)).tolist() == [[3, 1]]
+        assert np.argwhere(np.isnan(panel.dense())).tolist() == [[3, 1]]
         assert "'offline'" in panel.notes[0]
 
 
 def test_long_data_may_start_late_and_have_extra_columns(wide):
     panel = to_panel(to_long(wide).iloc[50:].assign(price=1.0))
-    assert np.isnan(panel.values).sum(axis=0).tolist() == [50, 0]
+    assert np.isnan(panel.dense()).sum(axis=0).tolist() == [50, 0]
     assert "'price'" in panel.notes[0]
 
 
-def test_a_models_channels_set_the_order(wide):
-    assert_array_equal(to_panel(wide[["b", "a"]], channels=["a", "b"]).values, wide)
-    assert to_panel(wide.to_numpy(), channels=["a", "b"]).channels == ("a", "b")
-    with pytest.raises(CarnetError, match=r"lacks the model's 'c' and has 'b'"):
-        to_panel(wide, channels=["a", "c"])
-    with pytest.raises(CarnetError, match="2 columns"):
-        to_panel(wide.to_numpy(), channels=["a"])
-
-
-def test_a_panel_can_move_to_a_zone(wide):
-    panel = to_panel(to_panel(to_long(wide)), timezone="Asia/Tokyo", channels=["b", "a"])
-    assert (panel.form.kind, panel.clock.timezone) == ("long", "Asia/Tokyo")
-    assert_array_equal(panel.values, wide[["b", "a"]])
+def test_a_model_reads_any_series_and_an_array_in_order(wide):
+    like = to_panel(wide)
+    panel = to_panel(wide[["b"]].assign(c=1.0), like=like)
+    assert panel.index_in(like.channels).tolist() == [1, -1]
+    like = to_panel(wide.reset_index(drop=True))
+    assert to_panel(wide.to_numpy(), like=like).channels == ("a", "b")
+    with pytest.raises(CarnetError, match="1 column, but"):
+        to_panel(wide.to_numpy()[:, :1], like=like)
 
 
 def by_the_second(stray):
@@ -148,8 +143,7 @@ def by_the_second(stray):
         (lambda d: d.iloc[:0], "empty"),
         (lambda d: d.iloc[:1], "one timestamp"),
         (lambda d: d.map(lambda _: "word"), "no column of numbers"),
-        (lambda d: pd.concat([d, d + 1]), "unique_id, ds and y"),
-        (lambda d: to_long(d).iloc[np.r_[:100, 500:600]], r"'a' \(2024-01-01.*'b' \(2024-01-09"),
+        (lambda d: pd.concat([d, d + 1]), "id_column"),
         (lambda d: to_long(d).replace({"unique_id": {"a": None}}), "no unique_id"),
         (lambda d: by_the_second("1970-01-01"), "jump from 1970"),
         (lambda d: by_the_second("2090-01-01"), "to 2090"),

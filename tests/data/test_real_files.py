@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from carnet.data import read_series
-from carnet.errors import CarnetError
 
 FOLDER = Path(os.environ.get("CARNET_DATA", Path(__file__).parents[3] / "shared" / "data"))
 
@@ -35,6 +34,6 @@ def test_real_files(name, shape, start):
     assert not frame.isin([-200, -9999]).any(axis=None)
 
 
-def test_series_that_share_no_dates_are_named():
-    with pytest.raises(CarnetError, match=r"'BE' \(2016-10-22.*'NP' \(2018-10-15"):
-        read("messy/nixtla_long_prices.csv")
+def test_series_that_share_no_dates_stay_long():
+    starts = read("messy/nixtla_long_prices.csv").groupby("unique_id")["ds"].min()
+    assert (starts["BE"].year, starts["NP"].year) == (2016, 2018)

@@ -8,7 +8,7 @@ from carnet.data import backtest_frame, forecast_frame, to_panel
 
 DAYS = pd.date_range("2024-01-01", periods=23, name="ds")
 WIDE = pd.DataFrame(np.arange(46.0).reshape(23, 2), DAYS, ["a", "b"])
-FUTURE = WIDE.to_numpy()[20:]
+FUTURE = WIDE.to_numpy()[20:].T
 BANDS = {80: (FUTURE - 1, FUTURE + 1)}
 
 
@@ -38,8 +38,8 @@ def test_a_perfect_forecast_is_the_rest_of_the_frame(form):
 
 
 def test_bands_and_targets_in_a_wide_frame():
-    bands = {80: (FUTURE[:, 1:] - 1, FUTURE[:, 1:] + 1)}
-    answer = forecast_frame(to_panel(WIDE[:20]), FUTURE[:, 1:], bands=bands, targets=[1])
+    bands = {80: (FUTURE[1:] - 1, FUTURE[1:] + 1)}
+    answer = forecast_frame(to_panel(WIDE[:20]).select([1]), FUTURE[1:], bands=bands)
     assert answer.iloc[0].to_dict() == {"b": 41, "b-lo-80": 40, "b-hi-80": 42}
 
 
@@ -55,17 +55,18 @@ def test_an_array_comes_back_as_one_unless_it_has_bands():
     assert type(forecast_frame(panel, FUTURE)) is np.ndarray
     answer = forecast_frame(panel, FUTURE, bands=BANDS)
     assert answer.index.tolist() == [20, 21, 22]
-    assert_array_equal(answer["1-hi-80"], FUTURE[:, 1] + 1)
+    assert_array_equal(answer["1-hi-80"], FUTURE[1] + 1)
 
 
 def test_a_backtest_has_truth_and_cutoff():
     origins = np.array([10, 12])
-    truth = WIDE.to_numpy()[origins[:, None] + np.arange(3)]
-    wide = backtest_frame(to_panel(WIDE), origins, truth + 0.5, truth)
+    truth = WIDE.to_numpy()[origins[:, None] + np.arange(3)].swapaxes(1, 2)
+    origins = origins[:, None] + to_panel(WIDE).first
+    wide = backtest_frame(to_panel(WIDE), origins, truth + 0.5)
     assert list(wide) == ["cutoff", "a", "a-truth", "b", "b-truth"]
     assert wide["cutoff"].tolist() == [DAYS[9]] * 3 + [DAYS[11]] * 3
     assert_array_equal(wide["b-truth"], WIDE.loc[wide.index, "b"])
-    long = backtest_frame(to_panel(to_long(WIDE)), origins, truth + 0.5, truth)
+    long = backtest_frame(to_panel(to_long(WIDE)), origins, truth + 0.5)
     assert list(long) == ["unique_id", "ds", "cutoff", "CARNet", "y"]
     assert len(long.merge(to_long(WIDE))) == 12
     assert_array_equal(long["CARNet"], long["y"] + 0.5)
