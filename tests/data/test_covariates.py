@@ -24,7 +24,7 @@ COLUMNS = Columns.of(known=["price", "promo", "sky"], past="visits")
 
 
 def split(frame):
-    early = (frame["ds"] if "ds" in frame else frame.index) < DAYS[10]
+    early = frame.get("ds", frame.index) < DAYS[10]
     return frame[early], frame[~early]
 
 
