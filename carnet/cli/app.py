@@ -6,7 +6,7 @@ from carnet.cli.backtest import backtest
 from carnet.cli.check import check
 from carnet.cli.demo import demo
 from carnet.cli.export import export
-from carnet.cli.forecast import fit, forecast, predict
+from carnet.cli.forecast import fit, forecast, predict, update
 from carnet.cli.reproduce import reproduce
 
 # Plain help text: importing rich to draw it would take half of the time that --help is allowed.
@@ -27,6 +27,7 @@ app.command()(demo)
 app.command()(forecast)
 app.command()(fit)
 app.command()(predict)
+app.command()(update)
 app.command()(backtest)
 app.command()(export)
 app.command()(reproduce)

@@ -1,15 +1,10 @@
 """`carnet backtest`: how well the forecaster would have done on the end of a file."""
 
-import json
-import math
-from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from carnet.cli.options import File, Levels, Reading, ValSize, expanded, on_ranks
-from carnet.errors import CarnetError
+from carnet.cli.options import File, Reading, Results, ValSize, expanded, on_ranks
 from carnet.forecasting.settings import Settings
 
 
@@ -17,6 +12,7 @@ from carnet.forecasting.settings import Settings
 @on_ranks
 def backtest(
     file: File,
+    results: Results,
     settings: Settings,
     reading: Reading,
     n_windows: Annotated[
@@ -25,50 +21,47 @@ def backtest(
     step_size: Annotated[
         int | None, Option(help="Rows between cutoffs. Without it, the horizon.")
     ] = None,
-    level: Levels = None,
-    out: Annotated[
-        Path | None, Option(help="Write every forecast, with its truth and cutoff, to this file.")
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    refit: Annotated[int | None, Option(help="Go on training every this many windows.")] = None,
+    by_step: Annotated[
+        bool, Option("--by-step", help="Print a row for each step ahead, not for each series.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print all scores as one JSON object.")] = False,
     val_size: ValSize = None,
 ) -> None:
-    """Score forecasts of a file's last rows beside seasonal-naive.
+    """Score forecasts of a file's last rows beside a baseline's, in the data's own units.
 
-    One model is fitted on the rows before the first cutoff. Errors are standardised.
+    A model is fitted on the rows before the first cutoff. --out keeps every forecast.
     """
-    from carnet.cli import report, steps
-    from carnet.data.notes import listed
-    from carnet.forecasting import backtesting
+    from carnet.cli import inputs, scores
+    from carnet.cli.delivery import Delivery
+    from carnet.data import backtest_frame
+    from carnet.forecasting.backtesting import choose_origins
     from carnet.training import ranks
 
-    levels = steps.check([file], level, out, None)
-    panel = steps.read(file, reading, settings)
-    past, origins = backtesting.split(settings, panel, n_windows, step_size)
-    job = steps.prepare(settings, past, val_size, levels)
-    result = backtesting.backtest(steps.train(job), panel, origins, levels)
+    delivery = Delivery(results, [file])
+    forecaster, _, panel = inputs.for_fit(file, reading, settings, None)
+    windows = len(choose_origins(panel, settings.horizon, n_windows, step_size))
+    delivery.check(panel, forecaster.target_names(), windows * settings.horizon, truth=True)
+    result = forecaster.backtest(
+        panel,
+        n_windows,
+        step_size,
+        level=delivery.asked.levels,
+        quantiles=delivery.asked.quantiles,
+        val_size=val_size,
+        refit=refit,
+    )
     if ranks.rank():
         return
-    report.notes(result.notes, told=job.panel.notes)
-    if out:
-        steps.write(result.frame(), out)
-    cause = "constant in the fit, or with no value to compare in the tested rows"
-    if math.isnan(result.scores.mse):
-        raise CarnetError(
-            f"Nothing can be scored: every target ({listed(result.unscored or panel.channels)}) is "
-            f"{cause}. Test other rows with --n-windows, or remove empty rows from the end."
+    run = result.windows
+    if delivery.out:
+        delivery.write(
+            lambda panel, mean, **spread: backtest_frame(panel, run.origins, mean, **spread),
+            run.panel,
+            run.mean,
+            run.quantiles,
         )
-    if result.unscored:
-        report.say("Note", f"Left {listed(result.unscored)} out of the scores: {cause}.")
-
-    first, last = panel.stamps(origins[[0, -1]] - 1)
-    coverage = {f"{each:g}": share for each, share in result.coverage().items()}
-    if as_json:
-        summary = {"horizon": settings.horizon, "cycle": job.config.cycle}
-        cutoffs = {"n_windows": len(origins), "first_cutoff": str(first), "last_cutoff": str(last)}
-        print(json.dumps({**summary, **cutoffs, **asdict(result.scores), "coverage": coverage}))
-    else:
-        print(f"{len(origins):,} windows, with cutoffs from {first} to {last}")
-        print(report.comparison(result.scores))
-        for each, share in coverage.items():
-            held = "met no value" if share is None else f"held {share:.1%} of the values"
-            print(f"The {each}% interval {held}")
+    forecaster.reporter.notes(scores.check(result))
+    if delivery.plot:
+        delivery.draw(result.plot(delivery.series))
+    print(scores.as_json(result) if as_json else scores.as_text(result, by_step))

@@ -2,24 +2,26 @@
 
 from typing import TYPE_CHECKING
 
-from carnet.cli.options import Out, Plot
+from carnet.cli.options import Results, expanded
 from carnet.forecasting.settings import Settings
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def demo(out: Out = None, plot: Plot = None) -> None:
-    """Forecast a synthetic series, to see the whole job run."""
-    from carnet.cli import report, steps
-    from carnet.data import to_panel
+@expanded
+def demo(results: Results) -> None:
+    """Forecast synthetic series, to see the whole job run."""
+    from carnet.cli import inputs, report
+    from carnet.cli.delivery import Delivery
 
-    levels = steps.check([], [80], out, plot)
+    results.level = results.level or [80]
+    delivery = Delivery(results, [])
     report.say("Demo", "this data is synthetic: generated here, not measured anywhere")
-    panel = to_panel(_synthetic())
-    report.data(panel)
-    state = steps.train(steps.prepare(Settings(24, epochs=8), panel, None, levels))
-    steps.deliver(state, levels, out, plot)
+    forecaster = inputs.create(Settings(24, epochs=8))
+    panel = inputs.to_panel(_synthetic(), forecaster, None)
+    delivery.check(panel, None, forecaster.horizon, truth=False)
+    delivery.forecast(forecaster.fit(panel).forecast(None, delivery.drawn))
     report.say("Next", "carnet forecast YOUR_FILE.csv --horizon 24 --level 80 --plot forecast.png")
 
 

@@ -1,36 +1,58 @@
-"""`carnet forecast`, `fit` and `predict`."""
+"""`carnet forecast`, `fit`, `predict` and `update`."""
 
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
-from carnet.cli.options import File, Levels, Out, Plot, Reading, ValSize, expanded, on_ranks
-from carnet.cli.outputs import check_outputs
+from carnet.cli.options import (
+    File,
+    Future,
+    Loading,
+    Model,
+    Reading,
+    Results,
+    Start,
+    ValSize,
+    expanded,
+    on_ranks,
+)
+from carnet.cli.outputs import check_outputs, sole_writer
+from carnet.errors import CarnetError
 from carnet.forecasting.settings import Settings
+
+StartFrom = Annotated[
+    Path | None, Option(help="Go on from this model, whose settings fill those not given.")
+]
 
 
 @expanded
 @on_ranks
 def forecast(
     file: File,
+    results: Results,
     settings: Settings,
     reading: Reading,
-    out: Out = None,
-    level: Levels = None,
-    plot: Plot = None,
+    future: Future = None,
+    start_from: StartFrom = None,
     val_size: ValSize = None,
 ) -> None:
-    """Fit on a file, and forecast what follows its last row.
+    """Fit on a file, and forecast what follows its last value.
 
     The forecast goes to stdout as CSV unless --out is given, and all else to stderr.
     """
-    from carnet.cli import steps
+    from carnet.cli import inputs
+    from carnet.cli.delivery import Delivery
+    from carnet.data import with_future
 
-    levels = steps.check([file], level, out, plot)
-    panel = steps.read(file, reading, settings)
-    state = steps.train(steps.prepare(settings, panel, val_size, levels))
-    steps.deliver(state, levels, out, plot)
+    delivery = Delivery(results, [file, future, start_from])
+    forecaster, earlier, panel = inputs.for_fit(file, reading, settings, start_from)
+    delivery.check(panel, forecaster.target_names(), forecaster.horizon, truth=False)
+    known = future and inputs.read_table(future, reading, forecaster, panel)
+    with_future(panel, forecaster.horizon, known, timezone=forecaster.timezone)  # refuse a gap now
+    forecaster.fit(panel, val_size, start_from=earlier)
+    delivery.forecast(forecaster.forecast(None, delivery.drawn, known))
 
 
 @expanded
@@ -41,75 +63,100 @@ def fit(
     reading: Reading,
     out: Annotated[Path, Option(help="The model file to write.")],
     resume: Annotated[
-        bool, Option("--resume", help="Go on from the last epoch of an interrupted run.")
+        bool, Option("--resume", help="Go on from the checkpoint of an interrupted run.")
     ] = False,
+    start_from: StartFrom = None,
     val_size: ValSize = None,
 ) -> None:
     """Fit on a file, and save the model.
 
-    Each epoch is kept in the folder OUT.carnet-checkpoint until the model is saved.
+    Training is kept in the folder OUT.carnet-checkpoint until the model is saved.
     """
-    from carnet.cli import report, steps
-    from carnet.forecasting import modelfile
-    from carnet.training import ranks
-    from carnet.training.checkpoint import clear as clear_checkpoint
+    from carnet.cli import inputs, report
+    from carnet.training import checkpoint, ranks
 
     writes = ranks.rank() == 0
-    if writes:
-        check_outputs([out], [file])
-    job = steps.prepare(settings, steps.read(file, reading, settings), val_size)
-    checkpoint = out.with_name(f"{out.name}.carnet-checkpoint")
-    if writes and checkpoint.exists() and not resume:
-        report.say("Note", "Starting afresh, since --resume was not given.")
-        clear_checkpoint(checkpoint)
-    if resume and not checkpoint.exists():
-        report.say("Note", "There is no checkpoint to resume, so training starts at epoch 1.")
-    report.say("Checkpoint", f"{checkpoint}; if the run stops, repeat it with --resume")
-    state = steps.train(job, checkpoint)
-    if writes:
-        modelfile.save(out, settings, state)
-        clear_checkpoint(checkpoint)
-        report.say("Wrote", out)
+    with ExitStack() as stack:
+        if writes:
+            check_outputs([out], [file])
+            stack.enter_context(sole_writer(out))
+        forecaster, earlier, panel = inputs.for_fit(file, reading, settings, start_from)
+        folder = out.with_name(f"{out.name}.carnet-checkpoint")
+        if writes and folder.exists() and not resume:
+            report.say("Note", "Starting afresh, since --resume was not given.")
+            checkpoint.clear(folder)
+        if resume and not folder.exists():
+            report.say("Note", "There is no checkpoint to resume, so training starts afresh.")
+        report.say("Checkpoint", f"{folder}; if the run stops, repeat it with --resume")
+        forecaster.fit(panel, val_size, checkpoint=folder, start_from=earlier)
+        if writes:
+            forecaster.save(out)
+            checkpoint.clear(folder)
+            report.say("Wrote", out)
 
 
 @expanded
 @on_ranks
 def predict(
-    model: Annotated[Path, Argument(help="A file that `carnet fit` wrote.")],
-    file: File,
+    model: Model,
+    results: Results,
     reading: Reading,
-    out: Out = None,
-    level: Levels = None,
-    plot: Plot = None,
-    start: Annotated[
-        int | None, Option(help="The position of the first row, for data with no timestamps.")
+    loading: Loading,
+    file: Annotated[
+        Path | None, Argument(help="The series to forecast. Without it, the model's own rows.")
     ] = None,
+    future: Future = None,
+    start: Start = None,
     recalibrate: Annotated[
-        bool, Option("--recalibrate", help="Set the intervals from the latest errors on the file.")
+        bool, Option("--recalibrate", help="Renew the bands from the latest errors on the file.")
     ] = False,
-    timezone: Annotated[
-        str | None, Option(help="The zone of naive stamps, if only the model's or these are naive.")
-    ] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
-    backend: Annotated[
-        Literal["auto", "reference", "fused"], Option(help="The model's implementation.")
-    ] = "auto",
-    parallel: Annotated[
-        Literal["auto", "batch", "channel", "off"],
-        Option(help="Under torchrun, channel splits the model among the ranks."),
-    ] = "auto",
 ) -> None:
-    """Forecast what follows a file's last row with a saved model."""
-    from carnet.cli import steps
-    from carnet.forecasting import modelfile, predicting
+    """Forecast with a saved model.
+
+    The forecast goes to stdout as CSV unless --out is given, and all else to stderr.
+    """
+    from carnet.cli import inputs
+    from carnet.cli.delivery import Delivery
+
+    if recalibrate and not file:
+        raise CarnetError("--recalibrate needs a file of newer rows after the model.")
+    delivery = Delivery(results, [model, file, future])
+    forecaster = inputs.load(model, loading)
+    recent, panel = forecaster.state_.recent, None
+    if file:
+        table = inputs.read_table(file, reading, forecaster, recent)
+        panel = inputs.to_panel(table, forecaster, recent)
+    targets = forecaster.target_names()
+    delivery.check(recent if panel is None else panel, targets, forecaster.horizon, truth=False)
+    known = future and inputs.read_table(future, reading, forecaster, recent)
+    if recalibrate:
+        forecaster.recalibrate(panel, start)
+    delivery.forecast(forecaster.forecast(panel, delivery.drawn, known, start))
+
+
+@expanded
+@on_ranks
+def update(
+    model: Model, file: File, reading: Reading, loading: Loading, start: Start = None
+) -> None:
+    """Add a file's new or corrected rows to a saved model, and renew its bands.
+
+    The model is replaced whole or not at all. Its weights stay as they are.
+    """
+    from carnet.cli import inputs, report
     from carnet.training import ranks
 
-    levels = steps.check([model, file], level, out, plot)
-    settings, state = ranks.from_first(lambda: modelfile.load(model, backend))
-    settings.device, settings.parallel = device, parallel
-    state = modelfile.install(settings, state)
-    settings.timezone = timezone or settings.timezone
-    panel = steps.read(file, reading, settings, like=state)
-    if recalibrate:
-        state = predicting.recalibrate(state, panel, None, start)
-    steps.deliver(state, levels, out, plot, panel, start)
+    writes = ranks.rank() == 0
+    with ExitStack() as stack:
+        if writes:
+            model.stat()
+            check_outputs([model], [file])
+            stack.enter_context(sole_writer(model))
+        forecaster = inputs.load(model, loading)
+        rows = inputs.read_table(file, reading, forecaster, forecaster.state_.recent)
+        forecaster.update(rows, start)
+        if writes:
+            forecaster.save(model)
+            recent = forecaster.state_.recent
+            last = recent.stamps(recent.ends.max(keepdims=True) - 1)[0]
+            report.say("Wrote", f"{model}, with {len(recent.channels):,} series up to {last}")

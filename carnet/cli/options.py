@@ -2,30 +2,34 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, Field, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
 from carnet.forecasting.settings import Settings, setting
 
 File = Annotated[Path, Argument(help="CSV or TSV (also gzipped), Parquet, xlsx, npy or npz.")]
-Out = Annotated[
+Model = Annotated[Path, Argument(help="A file that `carnet fit` wrote.")]
+Future = Annotated[
     Path | None,
-    Option(help="Write the result to this CSV, TSV, Parquet or xlsx file, not to stdout."),
+    Option(help="A file with the known columns over the horizon, unless the data's last rows do."),
 ]
-Levels = Annotated[
-    list[float] | None, Option(help="Add an interval of this percentage. May be repeated.")
-]
-Plot = Annotated[
-    Path | None, Option(help="Draw history, forecast, band and cycle to this PNG, SVG or PDF.")
+Start = Annotated[
+    int | None, Option(help="The position of the first row, for data with no timestamps.")
 ]
 ValSize = Annotated[
     float | None,
     Option(help="Rows, or a share, held out to validate and calibrate on. Without it, about 15%."),
 ]
+
+
+def shared(name: str) -> Any:
+    """A field with the help and the default of the setting `name`."""
+    original = next(each for each in fields(Settings) if each.name == name)
+    return setting(original.metadata["help"], original.default)
 
 
 @dataclass
@@ -41,17 +45,46 @@ class Reading:
     missing: Sequence[str] | None = setting("A word or number that means missing. May be repeated.")
 
 
+@dataclass
+class Results:
+    """What a command is to deliver, and where."""
+
+    out: Path | None = setting("Write the forecasts to this CSV, TSV, Parquet or xlsx file.")
+    level: list[float] | None = setting("Add a band of this percentage. May be repeated.")
+    quantiles: Sequence[str] | None = setting("Add these quantiles, such as 0.1,0.5,0.9.")
+    plot: Path | None = setting("Draw the forecasts to this PNG, SVG or PDF file.")
+    series: Sequence[str] | None = setting("The series to draw. Without it, the largest.")
+
+
+@dataclass
+class Loading:
+    """How a saved model is to run, and how a file differs from the one that it was fitted on."""
+
+    id_column: Any = shared("id_column")
+    time_column: Any = shared("time_column")
+    value_column: Any = shared("value_column")
+    absent: Literal["zero", "missing"] | None = shared("absent")
+    timezone: str | None = setting("The zone of naive stamps, if the model's or these are zoned.")
+    device: str = shared("device")
+    backend: Literal["auto", "reference", "fused"] = shared("backend")
+    parallel: Literal["auto", "batch", "channel", "off"] = setting(
+        "Under torchrun, channel splits the model among the ranks.", "auto"
+    )
+
+
 def expanded(command: Callable[..., None]) -> Callable[..., None]:
-    """Give `command` an option for each field of its `Settings` and `Reading` parameters."""
+    """Give `command` an option for each field of its parameters that are dataclasses."""
     own = inspect.signature(command).parameters
     parameters: list[inspect.Parameter] = []
-    groups = {}
+    groups: dict[str, Any] = {}
     for parameter in own.values():
-        if parameter.annotation in (Settings, Reading):
+        if is_dataclass(parameter.annotation):
             groups[parameter.name] = parameter.annotation
             parameters += map(_option, fields(parameter.annotation))
         else:
             parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    if "start_from" in own:  # the model to start from has a horizon
+        parameters = [p.replace(default=None) if p.name == "horizon" else p for p in parameters]
 
     @wraps(command)
     def run(**values: Any) -> None:
@@ -73,7 +106,7 @@ def on_ranks(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         from carnet.training import ranks
 
-        wanted = (values.get("parallel") or values["settings"].parallel) != "off"
+        wanted = (values.get("loading") or values["settings"]).parallel != "off"
         if wanted:
             ranks.join()
         with ranks.together(wanted):
@@ -93,3 +126,12 @@ def _option(field: Field[Any]) -> inspect.Parameter:
         default=inspect.Parameter.empty if field.default is MISSING else field.default,
         annotation=Annotated[kind, Option(help=field.metadata["help"])],
     )
+
+
+def names(given: Sequence[str], exists: Callable[[str], bool]) -> list[str]:
+    """`a,b` means two names, unless something has that very name."""
+    return [
+        part
+        for name in given
+        for part in ([name] if "," not in name or exists(name) else name.split(","))
+    ]

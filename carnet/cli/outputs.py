@@ -1,18 +1,18 @@
-"""Check where a command will write before it does any work, and clear up after it."""
+"""Check where a command will write before it does any work, and keep other runs from there."""
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from carnet.errors import CarnetError
 
 
-def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> None:
+def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
     """Refuse an output that cannot be written, or that would replace an input or another output."""
     from carnet.training.atomic import scratch
 
-    taken = [path.expanduser() for path in inputs]
+    taken = [path.expanduser() for path in inputs if path]
     for path in filter(None, outputs):
         with suppress(FileNotFoundError):
             path.stat()  # a loop of links, or too long a name, gets the system's own error
@@ -36,6 +36,15 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> Non
                 "Write to another path."
             ) from error
         taken.append(path)
+
+
+def sole_writer(model: Path) -> AbstractContextManager[None]:
+    """Refuse to go on while another fit or update is going to write `model`."""
+    from carnet.training.atomic import claiming
+
+    path = model.resolve()
+    busy = f"Another carnet run is writing {model}. Wait for it to end, or write to another path."
+    return claiming(path.with_name(f".{path.name}.carnet-lock"), busy)
 
 
 def _same(path: Path, other: Path) -> bool:

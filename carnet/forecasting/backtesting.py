@@ -1,154 +1,166 @@
-"""Fit once on the rows before the first cutoff, then forecast from each cutoff in turn."""
+"""Forecast the end of the data from earlier cutoffs, as if each were the present."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
-from carnet.data import Panel, backtest_frame
+from carnet.data import Panel, backtest_frame, series_frame
 from carnet.data.steps import find_clock
 from carnet.errors import CarnetError
-from carnet.forecasting.fitting import contents, masked
-from carnet.forecasting.intervals import Calibration
-from carnet.forecasting.memory import check_windows
-from carnet.forecasting.naive import Comparison
-from carnet.forecasting.predicting import Bands, gap_notes, make_bands
-from carnet.forecasting.replay import History
-from carnet.forecasting.settings import Settings, check_count
+from carnet.forecasting import metrics
+from carnet.forecasting.metrics import DECILES, Errors
+from carnet.forecasting.predicting import Rolling, rolling
+from carnet.forecasting.settings import check_count
 from carnet.forecasting.state import State
-from carnet.training import ranks
+from carnet.forecasting.uncertainty import Uncertainty
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TESTED_SHARE = 0.2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Backtest:
-    panel: Panel
-    targets: np.ndarray
-    origins: np.ndarray  # the row of each window's first forecast step
-    values: np.ndarray  # [windows, horizon, targets]
-    truth: np.ndarray
-    bands: Bands
-    scores: Comparison  # beside the seasonal-naive that validation preferred
-    unscored: tuple[str, ...]  # targets that were constant in the fit, or have nothing to compare
-    notes: tuple[str, ...]
+    """What `Forecaster.backtest` found. docs/forecasting.md defines the metrics."""
 
-    def frame(self) -> Any:
-        """Forecasts, truth and cutoffs in the form that the data came in."""
-        return backtest_frame(
-            self.panel,
-            self.origins,
-            self.values,
-            self.truth,
-            bands=self.bands,
-            targets=self.targets.tolist(),
+    windows: Rolling
+    asked: Uncertainty
+    first_fit: State
+
+    @cached_property
+    def forecasts(self) -> Any:
+        """Forecasts, truth and cutoffs, in the form that the data came in."""
+        run = self.windows
+        return backtest_frame(run.panel, run.origins, run.mean, **self.asked.columns(run.quantiles))
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        """A row for each series, the worst by MASE first, and a last row for them all."""
+        each = metrics.table(*self.errors, self._scale, axis=1)
+        order = np.argsort(-each["mase"].to_numpy(), kind="stable")
+        together = metrics.table(*self.errors, self._scale, axis=None)
+        ids = series_frame(self.windows.panel).astype(object).iloc[order]
+        name = "all"
+        while name in self.windows.panel.channels:
+            name = f"({name})"
+        ids = pd.concat([ids, pd.DataFrame(name, [0], ids.columns, dtype=object)])
+        index = pd.MultiIndex.from_frame(ids) if ids.shape[1] > 1 else pd.Index(ids.iloc[:, 0])
+        return pd.concat([each.iloc[order], together]).set_axis(index)
+
+    @cached_property
+    def metrics_by_step(self) -> pd.DataFrame:
+        """A row for each step of the horizon, from 1, over all series."""
+        table = metrics.table(*self.errors, self._scale, axis=0)
+        return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="step"))
+
+    @property
+    def baseline(self) -> str:
+        """What the baseline repeats, in words."""
+        return self.first_fit.validation.naive_name
+
+    def plot(self, series: Any = None) -> "Figure":
+        """The latest windows of `series`, or of the largest, and the error at each step."""
+        from carnet.forecasting import plots  # matplotlib is slow to import
+
+        return plots.draw_backtest(self, series)
+
+    def __repr__(self) -> str:
+        windows, series, horizon = self.windows.mean.shape
+        return f"Backtest(windows={windows}, series={series}, horizon={horizon})"
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The levels of the bands that are scored and drawn."""
+        return self.asked.with_a_band().levels
+
+    @cached_property
+    def errors(self) -> tuple[Errors, Errors]:
+        """The model's and the baseline's, on the cells where both have a forecast."""
+        run = self.windows
+        ticks = run.origins[..., None] + np.arange(run.mean.shape[-1])
+        truth = run.panel.at(np.arange(len(run.panel.channels))[:, None], ticks)
+        unseen = (run.origins <= run.panel.first)[..., None]
+        truth = np.where(unseen | np.isnan(run.mean) | np.isnan(run.baseline), np.nan, truth)
+        return (
+            Errors.of(truth, run.mean, run.quantiles, self.levels),
+            Errors.of(truth, run.baseline, run.baseline_quantiles, self.levels),
         )
 
-    def coverage(self) -> dict[float, float | None]:
-        """The share of observed values that each band holds, or None if no value has a band."""
-        shares = {}
-        for level, (low, high) in self.bands.items():
-            scored = int((~np.isnan(self.truth - low)).sum())
-            held = int(((low <= self.truth) & (self.truth <= high)).sum())
-            shares[level] = held / scored if scored else None
-        return shares
+    @cached_property
+    def _scale(self) -> np.ndarray:
+        past = self.windows.panel.before(self.windows.origins[0])
+        return metrics.usual_change(past, self.first_fit.validation.naive_period)
 
 
-def split(
-    settings: Settings, panel: Panel, n_windows: int | None, step_size: int | None
-) -> tuple[Panel, np.ndarray]:
-    """The rows to fit on, and the windows' origins. The last window ends with the data."""
-    settings.check()
-    rows, horizon = len(panel), settings.horizon
+def choose_origins(
+    panel: Panel, horizon: int, n_windows: int | None, step_size: int | None
+) -> np.ndarray:
+    """The tick of each window's first step [windows, series]. The last ends with its series."""
     step_size = horizon if step_size is None else step_size
     check_count("step_size", step_size)
     if n_windows is None:
+        rows = len(panel) if panel.aligned else np.median(panel.lengths)
         n_windows = max(round((TESTED_SHARE * rows - horizon) / step_size), 0) + 1
     check_count("n_windows", n_windows)
-    first = rows - horizon - (n_windows - 1) * step_size
-    if first < 1:
+    covered = horizon + (int(n_windows) - 1) * int(step_size)
+    if covered >= len(panel):
         raise CarnetError(
-            f"The backtest's windows cover {rows - first:,} rows, and the data has {rows:,}. "
+            f"The backtest's windows cover {covered:,} rows, and the data has {len(panel):,}. "
             "Use a smaller n_windows, step_size or horizon."
         )
-    _check_clock(panel, first)
-    check_windows(n_windows, horizon, len(settings.target_names() or panel.channels))
-    origins = first + step_size * np.arange(n_windows)
-    if settings.parallel != "off":
-        ranks.agree(data=contents(panel), windows=origins)
-    return replace(panel, values=panel.values[:first]), origins
+    _check_clock(panel, int(panel.ends.max()) - covered - 1)
+    return panel.ends - covered + step_size * np.arange(n_windows)[:, None]
 
 
-def _check_clock(panel: Panel, rows: int) -> None:
-    """Refuse a step that the stamps of the first `rows` would not have given by themselves."""
+def run(
+    panel: Panel,
+    origins: np.ndarray,
+    asked: Uncertainty,
+    refit: int | None,
+    fit: Callable[[Panel, State | None], State],
+) -> Backtest:
+    """Forecast at `origins`. `fit` makes a model from the rows before one, and the last model."""
+    if refit:
+        check_count("refit", 1 if refit is True else refit)
+    every = int(refit or len(origins))
+    quantiles = sorted({*asked.with_a_band().needed, *DECILES})
+    state = first = fit(panel.before(origins[0]), None)
+    parts = []
+    for index in range(0, len(origins), every):
+        if index:
+            state = fit(panel.before(origins[index]), state)
+        parts.append(rolling(state, panel, origins[index : index + every], quantiles))
+    return Backtest(_joined(parts), asked, first)
+
+
+def _joined(parts: Sequence[Rolling]) -> Rolling:
+    if len(parts) == 1:
+        return parts[0]
+    fields: dict[str, Any] = {"notes": tuple(note for part in parts for note in part.notes)}
+    for name in ("origins", "mean", "baseline"):
+        fields[name] = np.concatenate([getattr(part, name) for part in parts])
+    for name in ("quantiles", "baseline_quantiles"):
+        each = [getattr(part, name) for part in parts]
+        fields[name] = {q: np.concatenate([part[q] for part in each]) for q in each[0]}
+    return replace(parts[0], **fields)
+
+
+def _check_clock(panel: Panel, cutoff: int) -> None:
+    """Refuse a step that the stamps up to the tick `cutoff` would not have given by themselves."""
     if (clock := panel.clock) is None or panel.given is None:
         return
-    cutoff = clock.instants(np.array([panel.first + rows - 1]))[0]
-    known = np.unique(panel.given[panel.given <= cutoff + clock.slack])
+    ticks = np.array([cutoff])
+    known = np.unique(panel.given[panel.given <= clock.instants(ticks)[0] + clock.slack])
     if len(known) > 1:
         past = find_clock(known, clock.timezone, calendar=clock.unit != "count")
         if (past.step, past.weekdays) != (clock.step, clock.weekdays):
             change = "weekdays" if past.step == clock.step else f"step ({past.step}, {clock.step})"
             raise CarnetError(
-                f"The rows up to the first cutoff, {panel.stamps(np.array([rows - 1]))[0]}, and "
-                f"the data as a whole differ in their {change}. Resample the data to one grid."
+                f"The rows up to the first cutoff, {panel.stamps(ticks)[0]}, and the data as a "
+                f"whole differ in their {change}. Resample the data to one grid."
             )
-
-
-def backtest(state: State, panel: Panel, origins: np.ndarray, levels: Sequence[float]) -> Backtest:
-    """Forecast `panel` at `origins` with a `state` that was fitted on the rows before them."""
-    model = state.model
-    panel = masked(panel, model.markers)
-    model.parallel.agree(levels=levels)
-    history = History.of(
-        panel, model.scaler, model.targets, model.horizon, model.device, model.parallel
-    )
-    own = history.forecast(model, origins)
-    values = history.whole(own)
-    bands: Bands = {}
-    if levels:
-        floors, moved = (
-            history.whole(each(model, origins)[:, history.targets].astype(float))
-            for each in (history.floors, history.moved)
-        )
-        widths = _rolling_widths(state, history, origins, levels)
-        bands = make_bands(model, values, widths, floors, moved > 0)
-    truth = history.whole(history.truth(model, origins))
-    constant = model.scaler.deviation[model.targets] == 0
-    unscored = model.targets[constant | np.isnan(values - truth).all((0, 1))]
-    return Backtest(
-        panel=panel,
-        targets=model.targets,
-        origins=origins,
-        values=values,
-        truth=truth,
-        bands=bands,
-        scores=history.compare(model, origins, own, state.validation.naive_period),
-        unscored=tuple(panel.channels[each] for each in unscored),
-        notes=(*panel.notes, *gap_notes(model, panel.channels, values, bands)),
-    )
-
-
-def _rolling_widths(
-    state: State, history: History, origins: np.ndarray, levels: Sequence[float]
-) -> dict[float, np.ndarray]:
-    """Half-widths [windows, horizon, targets] from the latest errors complete at each cutoff."""
-    model, sampling = state.model, state.sampling
-    training_rows = origins[0] - (state.recent.first + len(state.recent) - state.held_out)
-    # The fit's own sample, carried on at the same stride up to the last cutoff.
-    first = sampling.origins(training_rows, origins[0] - model.horizon)[0]
-    sample = np.arange(first, origins[-1] - model.horizon + 1, sampling.stride)
-    ends = np.searchsorted(sample, origins - model.horizon, "right")
-
-    shape = (model.horizon, len(history.targets))
-    widths = {level: np.empty((len(origins), *shape)) for level in levels}
-    errors, done = np.empty((0, *shape), np.float32), 0
-    for end in np.unique(ends):
-        fresh = sample[done:end][-sampling.size :]
-        latest = history.errors(model, fresh, history.forecast(model, fresh))
-        errors, done = np.concatenate([errors, latest], dtype=np.float32)[-sampling.size :], end
-        calibration = Calibration.of(errors)
-        for level in levels:
-            widths[level][ends == end] = calibration.width(level)
-    return {level: history.whole(width) for level, width in widths.items()}

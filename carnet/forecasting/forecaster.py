@@ -1,24 +1,24 @@
 """`Forecaster`: frames in, forecasts out."""
 
-import warnings
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from carnet.data import to_panel
+from carnet.data import Panel, append, forecast_frame, to_panel, with_future
 from carnet.errors import CarnetError
-from carnet.forecasting import backtesting, fitting, modelfile
-from carnet.forecasting.intervals import check_levels
-from carnet.forecasting.naive import Comparison
-from carnet.forecasting.predicting import Engine, recalibrate
+from carnet.forecasting import backtesting, fitting, modelfile, placing, predicting, updating
+from carnet.forecasting.backtesting import Backtest
+from carnet.forecasting.reporting import Reporter, describe
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import State
+from carnet.forecasting.uncertainty import USUAL_LEVEL, Numbers, Uncertainty
 from carnet.training import ranks
+from carnet.training.checkpoint import occupying
 
-Level = float | Iterable[float] | None
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class NotFittedError(CarnetError, AttributeError):
@@ -28,18 +28,18 @@ class NotFittedError(CarnetError, AttributeError):
 class Forecaster(Settings):
     """Forecast the next `horizon` steps of many related series, in their own units.
 
-    Data is a wide frame, a long one (`unique_id`, `ds`, `y`) or an array [rows, channels], and
-    answers come back in the same form. Repairs to the data are reported as warnings. The
-    constructor only stores its arguments, which `Settings` lists.
+    Data is a wide frame, a long one (`unique_id`, `ds`, `y`, or the columns that you name) or an
+    array [rows, series], and answers come back in the same form. Repairs to the data are reported
+    as warnings. The constructor only stores its arguments, which `Settings` lists.
 
     In a torch.distributed group the ranks share the work, so all must make the same calls with the
     same data, unless `parallel` is "off". docs/distributed.md has the details.
 
-    >>> Forecaster(horizon=24).fit(frame).predict(level=[80])  # doctest: +SKIP
+    >>> Forecaster(horizon=24, known=["temp"]).fit(frame).predict(level=[80])  # doctest: +SKIP
     """
 
+    reporter = Reporter()
     _state: State | None = None
-    _engine: Engine | None = None
 
     def fit(
         self,
@@ -47,62 +47,149 @@ class Forecaster(Settings):
         val_size: float | None = None,
         *,
         checkpoint: str | PathLike[str] | None = None,
+        start_from: "Forecaster | str | PathLike[str] | None" = None,
     ) -> Self:
-        """Train on `data`, holding out its last `val_size` rows to validate and calibrate on.
+        """Train on `data`, validating and calibrating on its last `val_size` rows.
 
-        With a `checkpoint` folder, each epoch is saved there and an unfinished fit is continued.
+        With a `checkpoint` folder, training is saved there and an unfinished fit is continued.
+        `start_from` is a fitted forecaster, or its file, to go on from. It stays as it was, and
+        gives this one the settings that were left at None.
         """
         with self._together():
-            job = fitting.prepare(self, to_panel(data, timezone=self.timezone), val_size)
-            _report(job.panel.notes if job.parallel.leads else ())
-            state = fitting.fit(job, None if checkpoint is None else Path(checkpoint))
-        return self._adopt(state)
+            if start_from is None:
+                panel, start = self.read(data), None
+            else:
+                if not isinstance(start_from, Forecaster):
+                    start_from = self.load(start_from, self.device, self.backend, self.parallel)
+                start = start_from.state_
+                self.inherit(start_from)
+                panel = placing.place(start, self.read(data, start.recent), None, otherwise=0)
+            folder = None if checkpoint is None else Path(checkpoint)
+            self._state = self._train(panel, val_size, start, folder)
+        return self
 
-    def predict(self, data: Any = None, level: Level = None, start: int | None = None) -> Any:
-        """The steps after the last row of `data`, or of the fitted data.
+    def predict(
+        self,
+        data: Any = None,
+        level: Numbers = None,
+        start: int | None = None,
+        *,
+        future: Any = None,
+        quantiles: Numbers = None,
+    ) -> Any:
+        """The mean of each step after the last value of `data`, or of the model's own rows.
 
-        `level` adds intervals, in percent. `start` is the position of the first row of data with
-        no timestamps, counted from the fitted data's first row.
+        `level` adds bands, in percent, and `quantiles` adds quantiles. `future` holds the known
+        columns over the horizon, unless the last rows of the data do. `start` is the position of
+        the first row of data with no timestamps, counted from the fitted data's first row.
         """
-        parallel = self.state_.model.parallel
-        split = parallel.by_channel
+        asked = Uncertainty.of(level, quantiles)
+        result = self.forecast(data, asked, future, start)
+        return forecast_frame(result.panel, result.mean, **asked.columns(result.quantiles))
+
+    def forecast(
+        self, data: Any, asked: Uncertainty, future: Any = None, start: int | None = None
+    ) -> predicting.Forecast:
+        """The arrays that `predict` lays out and `plot` draws."""
+        state = self.state_
+        split = state.parallel.by_channel
         with ranks.together(split):
-            if self._engine is None or self._engine.split != split:  # the group may have ended
-                self._engine = Engine(self.state_)
-            levels = check_levels(level)
-            forecast = self._engine.predict(data, levels, timezone=self.timezone, start=start)
-        if not split or parallel.leads:
-            _report(forecast.notes)
-        return forecast.frame()
+            if data is not None:
+                # Rows with no timestamps are placed by their overlap, which may lie anywhere.
+                last = state.layout.kept_rows if state.recent.clock or start is not None else None
+                panel = placing.place(state, self.read(data, state.recent, last), start)
+            elif start is None:
+                panel = state.recent
+            else:
+                raise CarnetError("start places new data, and none was given. Leave it out.")
+            panel = with_future(panel, state.layout.horizon, future, timezone=self.timezone)
+            result = predicting.forecast(state, panel, asked.needed)
+        if not split or state.parallel.leads:
+            self.reporter.notes((*panel.notes, *result.notes))
+        return result
+
+    def plot(
+        self,
+        data: Any = None,
+        level: Numbers = USUAL_LEVEL,
+        start: int | None = None,
+        *,
+        future: Any = None,
+        series: Any = None,
+    ) -> "Figure":
+        """Draw what `predict` gives, with its history and known inputs.
+
+        `series` is one name or several. By default the largest are drawn.
+        """
+        from carnet.forecasting import plots  # matplotlib is slow to import
+
+        asked = Uncertainty.of(level)
+        return plots.draw_forecast(self.forecast(data, asked, future, start), asked, series)
+
+    def update(self, rows: Any, start: int | None = None) -> Self:
+        """Take in new or corrected `rows` and renew the calibration. The weights stay as they are.
+
+        Rows with no timestamps follow the model's last row, unless they overlap it or have `start`.
+        """
+        state = self.state_
+        with ranks.together(state.parallel.count > 1):
+            if not state.recent.clock or start is not None:
+                after = int(state.recent.ends.max())
+                rows = placing.place(state, self.read(rows, state.recent), start, after)
+            panel = append(state.recent, rows, timezone=self.timezone)
+            self._state = updating.update(state, panel)
+        if state.parallel.leads:
+            self.reporter.notes(panel.notes)
+        return self
 
     def recalibrate(self, data: Any, start: int | None = None) -> Self:
-        """Set the intervals from the latest errors on `data`. Point forecasts do not change."""
-        with ranks.together(self.state_.model.parallel.count > 1):
-            state = recalibrate(self.state_, data, self.timezone, start)
-        return self._adopt(state)
+        """Renew the bands from the latest errors on `data`, and keep none of its rows."""
+        state = self.state_
+        with ranks.together(state.parallel.count > 1):
+            panel = placing.place(state, self.read(data, state.recent), start)
+            self._state = updating.recalibrate(state, panel)
+        return self
 
-    def cross_validation(
+    def backtest(
         self,
         data: Any,
         n_windows: int | None = None,
         step_size: int | None = None,
         *,
-        level: Level = None,
+        level: Numbers = None,
+        quantiles: Numbers = None,
         val_size: float | None = None,
-    ) -> Any:
-        """Forecasts, truth and cutoff of windows `step_size` apart that end with `data`.
+        refit: int | None = None,
+    ) -> Backtest:
+        """Forecast and score windows that lie `step_size` apart and end with `data`.
 
         By default they lie a horizon apart and cover the last 20% of rows. A fresh model is fitted
-        once, on the rows before the first window, and this forecaster stays as it was.
+        on the rows before the first, and goes on training every `refit` windows. This forecaster
+        stays as it was.
         """
+
+        def fit(past: Panel, start: State | None) -> State:
+            return self._train(past, val_size, start, reported=start is None)
+
         with self._together():
-            levels = check_levels(level)
-            panel = to_panel(data, timezone=self.timezone)
-            past, origins = backtesting.split(self, panel, n_windows, step_size)
-            state = fitting.fit(fitting.prepare(self, past, val_size, levels))
-            result = backtesting.backtest(state, panel, origins, levels)
-        _report(result.notes if state.model.parallel.leads else ())
-        return result.frame()
+            asked, panel = Uncertainty.of(level, quantiles), self.read(data)
+            origins = backtesting.choose_origins(panel, self.horizon, n_windows, step_size)
+            if self.parallel != "off":
+                ranks.agree(data=panel.values.data, windows=(origins, refit), levels=asked)
+            result = backtesting.run(panel, origins, asked, refit, fit)
+        if result.first_fit.parallel.leads:
+            self.reporter.notes(note for note in result.windows.notes if note not in panel.notes)
+        return result
+
+    def cross_validation(self, data: Any, *windows: Any, **options: Any) -> Any:
+        """The forecasts, truth and cutoffs of `backtest`, whose arguments it takes."""
+        return self.backtest(data, *windows, **options).forecasts
+
+    def summary(self) -> str:
+        """The seasons and inputs that the model uses, and how it compares with the baseline."""
+        return "\n".join(
+            f"{label + ':':<12}{text}" for label, text in describe(self.state_).items()
+        )
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file with all that `predict` needs. It involves no other rank."""
@@ -117,11 +204,16 @@ class Forecaster(Settings):
         parallel: str = "auto",
     ) -> Self:
         """Read a file that `save` or `carnet fit` wrote, on any device and number of ranks."""
+        where: dict[str, Any] = {"device": device, "backend": backend, "parallel": parallel}
+        Settings(1, **where).check()
         settings, state = modelfile.load(Path(path), backend)
-        where: dict[str, Any] = {"device": device, "parallel": parallel}
-        loaded = cls(**settings.as_dict() | where)
-        loaded._join()
-        return loaded._adopt(modelfile.install(loaded, state))
+        return cls(**settings.as_dict() | where).adopt(state)
+
+    def adopt(self, state: State) -> Self:
+        """Take a `state` that is in the host's memory onto this forecaster's device or ranks."""
+        self._join()
+        self._state = modelfile.install(self, state)
+        return self
 
     @property
     def state_(self) -> State:
@@ -132,16 +224,16 @@ class Forecaster(Settings):
     @property
     def cycle_(self) -> int:
         """The cycle in steps, or 1 if there is none."""
-        return self.state_.model.cycle
+        return self.state_.layout.cycle
 
     @property
     def lookback_(self) -> int:
-        """How many rows `predict` needs."""
-        return self.state_.model.lookbacks[-1]
+        """How many rows `predict` reads."""
+        return self.state_.layout.lookback
 
     @property
-    def validation_(self) -> Comparison:
-        """Standardised errors on the held-out rows, beside seasonal-naive's."""
+    def validation_(self) -> Any:
+        """Errors on the held-out rows, beside the baseline's."""
         return self.state_.validation
 
     @property
@@ -153,8 +245,34 @@ class Forecaster(Settings):
             for epoch in candidate.history
         ]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None}  # it may hold CUDA graphs, and is rebuilt on use
+    def read(self, data: Any, like: Panel | None = None, last: int | None = None) -> Panel:
+        """`data`, or its `last` rows, by these settings and the fitted panel `like`."""
+        if like is None:
+            self.check()
+        return to_panel(data, self.columns(), timezone=self.timezone, like=like, last=last)
+
+    def _train(
+        self,
+        panel: Panel,
+        val_size: float | None,
+        start: State | None,
+        checkpoint: Path | None = None,
+        reported: bool = True,
+    ) -> State:
+        if isinstance(val_size, float) and val_size.is_integer():
+            val_size = int(val_size)
+        job = fitting.prepare(self, panel, val_size, start)
+        leads = job.parallel.leads
+        if leads and reported:
+            self.reporter.planned(job)
+        with (
+            occupying(checkpoint) if checkpoint and leads else nullcontext(),
+            self.reporter.progress() if leads else nullcontext() as progress,
+        ):
+            state = fitting.fit(job, checkpoint, progress)
+        if leads and reported:
+            self.reporter.fitted(state)
+        return state
 
     def _join(self) -> None:
         """Only a split that was asked for by name starts a group. "auto" uses one if it exists."""
@@ -164,12 +282,3 @@ class Forecaster(Settings):
     def _together(self) -> AbstractContextManager[None]:
         self._join()
         return ranks.together(self.parallel != "off")
-
-    def _adopt(self, state: State) -> Self:
-        self._state, self._engine = state, None
-        return self
-
-
-def _report(notes: Iterable[str]) -> None:
-    for note in notes:
-        warnings.warn(note, stacklevel=3)

@@ -7,9 +7,15 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from carnet.errors import CarnetError
+
+if TYPE_CHECKING:
+    from carnet.data import Columns
+
+# The settings that hold one of the data's own names, or several.
+NAMING = ("known", "past", "targets", "id_column", "time_column", "value_column")
 
 
 def setting(text: str, default: Any = None) -> Any:
@@ -66,6 +72,30 @@ class Settings:
 
     def as_dict(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(Settings)}
+
+    def columns(self) -> "Columns":
+        """What the data's columns are for."""
+        from carnet.data import Columns
+
+        return Columns.of(**{name: getattr(self, name) for name in (*NAMING, "holidays", "absent")})
+
+    def inherit(self, earlier: "Settings") -> None:
+        """Take `earlier`'s value of each setting left at None. The columns' roles cannot change."""
+        merged = Settings(
+            **earlier.as_dict() | {k: v for k, v in self.as_dict().items() if v is not None}
+        )
+        merged.check()
+        ours, theirs = (
+            {"known": {*each.known}, "past": {*each.past}, "holidays": each.holidays}
+            for each in (merged.columns(), earlier.columns())
+        )
+        for name in ours:
+            if ours[name] != theirs[name]:
+                raise CarnetError(
+                    f"The model to start from has {name}={getattr(earlier, name)!r}, and a fit "
+                    "that goes on from it keeps its inputs. Leave that out, or fit afresh."
+                )
+        vars(self).update(merged.as_dict(), known=earlier.known, past=earlier.past)
 
     def target_names(self) -> list[str] | None:
         """`targets` as distinct channel names. It may be one label or several, of any type."""
