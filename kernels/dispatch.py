@@ -1,12 +1,14 @@
 """Chooses between a Triton kernel and its PyTorch twin, and launches kernels."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from carnet.kernels import selfcheck, variants
 from carnet.kernels.language import triton
 
 P = ParamSpec("P")
@@ -14,7 +16,10 @@ R = TypeVar("R")
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+Supervisor = Callable[["Operation", tuple, dict[str, Any]], Any]
+
 _forced: bool | None = None
+_supervisor: Supervisor = selfcheck.run
 
 
 @functools.cache
@@ -45,27 +50,66 @@ def forced(*, kernels: bool) -> Iterator[None]:
         _forced = before
 
 
-class Operation(Generic[P, R]):
-    """A launcher and its twin. The first argument's device and dtype decide which one runs."""
+@contextmanager
+def supervised(supervisor: Supervisor) -> Iterator[None]:
+    """Let `supervisor(operation, args, kwargs)` run the launchers, in place of the self-check."""
+    global _supervisor
+    before, _supervisor = _supervisor, supervisor
+    try:
+        yield
+    finally:
+        _supervisor = before
 
-    def __init__(self, launcher: Callable[P, R], twin: Callable[P, R]) -> None:
-        self.launcher, self.twin = launcher, twin
+
+def unchecked(operation: "Operation", args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The supervisor that just runs the launcher."""
+    return operation.launcher(*args, **kwargs)
+
+
+def _on_triton(first: Any) -> bool:
+    kernels = implementation(first.device)[0] == "triton" if _forced is None else _forced
+    return kernels and first.dtype in KERNEL_DTYPES
+
+
+class Operation(Generic[P, R]):
+    """A launcher and its twin. `launches(first argument)` decides which one runs.
+
+    The two must return, and write to their arguments, the same numbers. Where a result holds
+    partial sums, `finish` adds them up for that comparison. A launcher only allocates and launches,
+    so that it can be rehearsed.
+    """
+
+    def __init__(
+        self,
+        launcher: Callable[P, R],
+        twin: Callable[P, R],
+        finish: Callable[[R], Any] = lambda result: result,
+        launches: Callable[[Any], bool] = _on_triton,
+    ) -> None:
+        self.launcher, self.twin, self.finish, self.launches = launcher, twin, finish, launches
         self.__doc__ = twin.__doc__
+
+    @functools.cached_property
+    def name(self) -> str:
+        """What the launcher's module calls this operation, as in `norm.norm_backward`."""
+        module = sys.modules[self.launcher.__module__]
+        names = (name for name, value in vars(module).items() if value is self)
+        return f"{module.__name__.rpartition('.')[2]}.{next(names, self.launcher.__name__)}"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        kernels = _forced
-        if kernels is None:
-            kernels = implementation(first.device)[0] == "triton" and first.dtype in KERNEL_DTYPES
-        if not kernels:
+        if not self.launches(first):
             return self.twin(*args, **kwargs)
         with torch.cuda.device(first.device.index if first.device.type == "cuda" else -1):
-            return self.launcher(*args, **kwargs)
+            return _supervisor(self, args, kwargs)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Start `kernel` on the current stream. Only the grid's first axis may follow the data."""
-    _start(kernel, grid, args, options)
+    if (rehearsed := variants.dry_run.variants) is not None:
+        rehearsed.append(variants.of_triton(kernel, args, options))
+    else:
+        _start(kernel, grid, args, options)
 
 
 def _start(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str, Any]) -> None:
@@ -78,7 +122,7 @@ def intercepted(start: Callable[[Any, tuple, tuple, dict[str, Any]], None]) -> I
     global _start
     before, _start = _start, start  # type: ignore[assignment]
     try:
-        with forced(kernels=True):
+        with forced(kernels=True), supervised(unchecked):
             yield
     finally:
         _start = before

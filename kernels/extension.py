@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from carnet.errors import CarnetError
+from carnet.kernels import variants
 from carnet.kernels.noise import Noise
 
 LIBRARY = Path(__file__).with_name("libpool.abi3.so")
@@ -54,6 +55,11 @@ def launch(name: str, like: Tensor, channels: int, *arguments: Tensor | Noise | 
     dtype = DTYPES.index(like.dtype)
     call = _Call(stream, like.get_device(), dtype, len(like), channels, like.shape[-1])
     converted = [_convert(argument, device) for argument in arguments]
+    if (rehearsed := variants.dry_run.variants) is not None:
+        # The features and the alignment choose a width, and empty scratch spares a second launch.
+        given = [(variants.specialisation(t), not len(t)) for t in arguments if type(t) is Tensor]
+        rehearsed.append((name, like.shape[-1], *given))
+        return
     with torch.cuda.device(device) if like.is_cuda else nullcontext():
         status = getattr(_library(), f"carnet_{name}")(ctypes.byref(call), *converted)
     if status:

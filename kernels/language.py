@@ -14,7 +14,7 @@ __all__ = ["cdiv", "jit", "kernel", "power_of_two", "tl", "triton"]
 
 # Triton compiles a variant for each integer that is 1 or a multiple of 16. These arguments follow
 # the batch size or the channel count, which must not cost a compilation.
-_VARYING = {
+VARYING = {
     *("rows", "batch", "channels", "splits", "size"),
     *("site", "first_sample", "first_channel"),
     *("sample_stride", "step_stride", "channel_stride"),
@@ -28,7 +28,7 @@ def jit(function: Callable[..., Any]) -> Any:
 
 def kernel(function: Callable[..., None]) -> Any:
     """Mark a function that `dispatch.launch` starts."""
-    varying = [name for name in inspect.signature(function).parameters if name in _VARYING]
+    varying = [name for name in inspect.signature(function).parameters if name in VARYING]
     return triton.jit(function, do_not_specialize=varying) if triton else function
 
 

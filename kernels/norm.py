@@ -261,4 +261,6 @@ def _backward_launcher(
     return result
 
 
-norm_backward = Operation(_backward_launcher, _backward_twin)
+norm_backward = Operation(
+    _backward_launcher, _backward_twin, lambda d: (*d[:2], d.gain.sum(0), d.shift.sum(0))
+)

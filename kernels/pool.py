@@ -5,6 +5,7 @@ Statistics are fp32, or float64 for float64. Every output is fresh and contiguou
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,44 +13,8 @@ from torch.nn import functional as F
 
 from carnet.errors import CarnetError
 from carnet.kernels import extension
-from carnet.kernels.dispatch import precise
+from carnet.kernels.dispatch import Operation, precise
 from carnet.kernels.noise import Noise, uniform
-
-
-def sample(theta: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw one channel per sample and feature with probability softmax(theta).
-
-    Returns, each [B, k]: the drawn theta; its score, theta plus Gumbel noise, by which shards can
-    be merged; and its channel as int32. Ties go to the lowest channel, and NaN always wins.
-    """
-    return (sample_extension if _on_extension(theta) else sample_twin)(theta, noise)
-
-
-def expect(theta: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the expectation of `sample`'s core, and the logsumexp over channels as its score."""
-    return (expect_extension if _on_extension(theta) else expect_twin)(theta)
-
-
-def sample_backward(d_core: Tensor, picks: Tensor, channels: int) -> Tensor:
-    """Return d_theta [B, C, k]: `d_core` at the drawn channels, and zero elsewhere."""
-    run = sample_backward_extension if _on_extension(d_core) else sample_backward_twin
-    return run(d_core, picks, channels)
-
-
-def sample_backward_slots(d_core: Tensor, picks: Tensor, channels: int) -> tuple[Tensor, Tensor]:
-    """Return `sample_backward` over k slots a sample, slot s holding channel `picks[b, s]`.
-
-    A channel drawn more than once has all its gradient in its first slot. Returns d_theta
-    [B, k, k], and slots [B * C] as int32: `b * k + first slot` for a drawn channel, otherwise -1.
-    """
-    run = sample_backward_slots_extension if _on_extension(d_core) else sample_backward_slots_twin
-    return run(d_core, picks, channels)
-
-
-def expect_backward(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
-    """Return d_theta [B, C, k] = d_core * softmax(theta) * (1 + theta - core)."""
-    run = expect_backward_extension if _on_extension(theta) else expect_backward_twin
-    return run(d_core, theta, core, score)
 
 
 def implementation(device: torch.device) -> tuple[str, str]:
@@ -115,7 +80,11 @@ def expect_backward_extension(d_core: Tensor, theta: Tensor, core: Tensor, score
 
 
 def sample_twin(theta: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
-    """`sample` in PyTorch."""
+    """Draw one channel per sample and feature with probability softmax(theta).
+
+    Returns, each [B, k]: the drawn theta; its score, theta plus Gumbel noise, by which shards can
+    be merged; and its channel as int32. Ties go to the lowest channel, and NaN always wins.
+    """
     keys = uniform(noise, *theta.shape).to(precise(theta.dtype))
     keys.log_().neg_().log_().neg_().add_(theta)
     score, picks = _first_maximum(keys)
@@ -124,7 +93,7 @@ def sample_twin(theta: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def expect_twin(theta: Tensor) -> tuple[Tensor, Tensor]:
-    """`expect` in PyTorch."""
+    """Return the expectation of `sample`'s core, and the logsumexp over channels as its score."""
     wide = theta.to(precise(theta.dtype))
     peak = wide.amax(1)
     gaps = (wide - peak[:, None]).div_(math.log(2))  # A CPU's exp2 is twice as fast as its exp.
@@ -135,7 +104,7 @@ def expect_twin(theta: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sample_backward_twin(d_core: Tensor, picks: Tensor, channels: int) -> Tensor:
-    """`sample_backward` in PyTorch."""
+    """Return d_theta [B, C, k]: `d_core` at the drawn channels, and zero elsewhere."""
     batch, features = d_core.shape
     d_theta = d_core.new_zeros(batch, channels, features)
     return d_theta.scatter_(1, picks[:, None].long(), d_core[:, None])
@@ -144,7 +113,11 @@ def sample_backward_twin(d_core: Tensor, picks: Tensor, channels: int) -> Tensor
 def sample_backward_slots_twin(
     d_core: Tensor, picks: Tensor, channels: int
 ) -> tuple[Tensor, Tensor]:
-    """`sample_backward_slots` in PyTorch."""
+    """Return `sample_backward` over k slots a sample, slot s holding channel `picks[b, s]`.
+
+    A channel drawn more than once has all its gradient in its first slot. Returns d_theta
+    [B, k, k], and slots [B * C] as int32: `b * k + first slot` for a drawn channel, otherwise -1.
+    """
     batch, features = d_core.shape
     drawn = picks.long()
     rows = torch.arange(batch * features, dtype=torch.int32, device=picks.device).view_as(picks)
@@ -155,7 +128,7 @@ def sample_backward_slots_twin(
 
 
 def expect_backward_twin(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
-    """`expect_backward` in PyTorch."""
+    """Return d_theta [B, C, k] = d_core * softmax(theta) * (1 + theta - core)."""
     wide = theta.to(score.dtype)
     if core.itemsize < 4:
         core = _unrounded(core, score, *expect_twin(wide))
@@ -211,3 +184,11 @@ def _check_sizes(batch: int, channels: int, features: int, *pooled: Tensor) -> N
     if any(tensor.shape != (batch, features) for tensor in pooled):
         shapes = [tuple(tensor.shape) for tensor in pooled]
         raise CarnetError(f"Pooling needs tensors of shape {batch, features}, but got {shapes}.")
+
+
+_pooling = partial(Operation, launches=lambda first: _on_extension(first))
+sample = _pooling(sample_extension, sample_twin)
+expect = _pooling(expect_extension, expect_twin)
+sample_backward = _pooling(sample_backward_extension, sample_backward_twin)
+sample_backward_slots = _pooling(sample_backward_slots_extension, sample_backward_slots_twin)
+expect_backward = _pooling(expect_backward_extension, expect_backward_twin)

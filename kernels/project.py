@@ -187,7 +187,7 @@ def _errors_launcher(
     return result
 
 
-project_errors = Operation(_errors_launcher, _errors_twin)
+project_errors = Operation(_errors_launcher, _errors_twin, lambda e: (*e.sums.sum(0), e.gradient))
 
 
 def _backward_twin(x: Tensor, statistics: Tensor | None, d_out: Tensor) -> Tensor:

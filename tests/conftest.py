@@ -1,6 +1,9 @@
 import os
 
+import pytest
 import torch
+
+pytest.register_assert_rewrite("tests.parity")
 
 # Triton reads this when a kernel is defined. Only tests that ask for the kernels get them on a CPU.
 if not torch.cuda.is_available():

@@ -4,3 +4,4 @@ from .parity.draws import *  # noqa: F403
 from .parity.fused import *  # noqa: F403
 from .parity.golden import *  # noqa: F403
 from .parity.pool import *  # noqa: F403
+from .parity.selfcheck import *  # noqa: F403

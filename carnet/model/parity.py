@@ -1,47 +1,18 @@
-"""Holding the fused model to the reference.
-
-The rule is FlashAttention's. Against float64, each result may have twice the RMS error of stock
-PyTorch in the same dtype, plus a few units of rounding at the tensor's own scale.
-"""
+"""Holding the fused model to the reference, by the rule of `carnet.kernels.agreement`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from itertools import count
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from carnet.kernels.agreement import Gap, gap
 from carnet.kernels.noise import Dropout, Noise, drop_twin
 from carnet.model.config import CARNetConfig
 from carnet.model.module import CARNet
 from carnet.model.precision import autocast
 from carnet.model.reference import Chance
-
-ROUNDINGS = 4
-
-
-class Gap(NamedTuple):
-    name: str
-    error: float
-    allowed: float
-
-    @property
-    def ok(self) -> bool:
-        return self.error <= self.allowed  # False for NaN
-
-
-def gap(name: str, ours: Tensor, stock: Tensor, exact: Tensor, dtype: torch.dtype) -> Gap:
-    """Judge `ours` by the rule, for a computation in `dtype`."""
-    if ours.shape != exact.shape:
-        return Gap(name, torch.inf, 0.0)
-
-    def rms(x: Tensor) -> float:
-        return float(x.square().mean().sqrt())
-
-    ours, stock, exact = (t.detach().cpu().double() for t in (ours, stock, exact))
-    floor = ROUNDINGS * torch.finfo(dtype).eps / 2 * rms(exact)
-    return Gap(name, rms(ours - exact), 2 * rms(stock - exact) + floor)
 
 
 class Given(Chance):

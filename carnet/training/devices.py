@@ -5,6 +5,7 @@ import os
 import torch
 
 from carnet.errors import CarnetError
+from carnet.kernels.cards import free_gpu_memory as free_gpu_memory
 from carnet.training import ranks
 
 
@@ -42,12 +43,6 @@ def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else "MPS"
-
-
-def free_gpu_memory(device: torch.device) -> int:
-    """The bytes that tensors can still take, with those that PyTorch holds in its cache."""
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def keep_freed_memory() -> None:

@@ -12,7 +12,7 @@ import torch
 import triton
 
 from carnet import CARNet, CARNetConfig, CarnetError
-from carnet.kernels import dispatch, hazard, offline
+from carnet.kernels import dispatch, hazard, offline, variants
 from carnet.kernels.language import kernel, tl
 from carnet.kernels.tiles import Tile
 from carnet.model import forward
@@ -101,12 +101,15 @@ def describe(launch):
 
 def main(arch, *cases):
     forward.COPYING_DEVICES, scoring._CPU_ROWS = (), 2**18
-    seen = set()
+    seen, hashes = set(), {}
     for case in cases:
         with offline.compiling(int(arch)) as launches:
             run(case)
         for launch in launches:
             assert all(size < 2**16 for size in launch.grid[1:])
+            variant = variants.of_triton(launch.kernel, launch.args, launch.options)
+            known = hashes.setdefault(variant, launch.compiled.hash)
+            assert known == launch.compiled.hash, f"the self-check would skip a {launch.kernel}"
             if launch.compiled.hash not in seen:
                 seen.add(launch.compiled.hash)
                 print(json.dumps({"case": case, **describe(launch)}), flush=True)

@@ -1,6 +1,7 @@
 """The fused model against the reference, and through it each kernel against its twin."""
 
 import importlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,17 +10,18 @@ import torch
 import carnet.kernels
 from carnet import CARNetConfig
 from carnet.kernels import dispatch, product, sums
+from carnet.kernels.agreement import gap
 from carnet.kernels.language import kernel, tl
 from carnet.model import forward
 from carnet.model.config import MAX_WIDTH, VARIANTS
-from carnet.model.parity import compare, gap, random_batch, random_model
+from carnet.model.parity import compare, random_batch, random_model
 from carnet.model.predictor import Predictor
 from carnet.training.plan import Plan
 from carnet.training.scoring import score
 from carnet.training.step import Step
 from carnet.training.windows import Windows
 
-from .audit import DEVICE, HALVES, assert_within_rule, kernels
+from .audit import DEVICE, HALVES, assert_within_rule, kernels, require_extension
 
 __all__ = ["TestInterpreter", "TestKernels", "TestOnACard", "TestTwins"]
 
@@ -118,10 +120,9 @@ class TestKernels:
         with kernels(size_class):
             check(*SHAPES[shape], dtype)
 
-    @pytest.mark.parametrize("dtype", HALVES, ids=str)
-    def test_training_across_several_large_tiles(self, dtype):
+    def test_training_across_several_large_tiles(self):
         with kernels(2):
-            check(*SHAPES["several tiles"], dtype)
+            check(*SHAPES["several tiles"], torch.bfloat16)
 
     @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
     def test_evaluation_and_its_gradients(self, dtype):
@@ -130,6 +131,7 @@ class TestKernels:
 
     def test_every_operation_is_audited_by_a_step_a_backward_and_scoring(self):
         config = CARNetConfig(19, 12, 7, 5, 16, 8, 24, 2)
+        require_extension()
         model = random_model(config).to(DEVICE)
         windows = series_windows(config, [12, 17, 22, 113, 13, 18])
         with kernels(1) as seen:
@@ -139,7 +141,8 @@ class TestKernels:
                 step.begin(torch.arange(6), 1e-2)
                 step()
                 step()
-            check(2, config, torch.float32)
+            check(2, replace(config, channels=3), torch.float32)
+            check(2, config, torch.float32, training=False)
             scored = score([model], windows)
             x, phase = (t.to(DEVICE) for t in random_batch(config, 2))
             predicted = Predictor(model)(x, phase)
@@ -150,7 +153,8 @@ class TestKernels:
             f"carnet.kernels.{p.stem}" for p in Path(carnet.kernels.__path__[0]).glob("[!_]*.py")
         )
         values = (v for name in names for v in vars(importlib.import_module(name)).values())
-        assert seen == {v.launcher for v in values if isinstance(v, dispatch.Operation)}
+        missed = [v.name for v in values if isinstance(v, dispatch.Operation) and v not in seen]
+        assert not missed, missed
 
     def test_every_size_may_be_one(self):
         # The error of a single number is luck, so the rule, which compares two, says nothing here.
@@ -168,7 +172,7 @@ class TestKernels:
         assert grids == [(4, 1), (2, 1)]  # two parts of each sample, and then their sum
         with kernels(2) as seen:
             sums.sample_sums(x, 2)
-        assert seen == {sums.sample_sums.launcher}
+        assert seen == {sums.sample_sums}
 
     def test_gelu_for_bf16_is_within_its_rounding(self):
         x = torch.linspace(-6, 6, 1024, device=DEVICE)

@@ -3,7 +3,6 @@
 The extension runs on the card where there is one, and otherwise as its host build.
 """
 
-import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,9 +14,10 @@ from torch._subclasses import FakeTensorMode
 from carnet.errors import CarnetError
 from carnet.kernels import extension, noise, pool
 
+from .audit import DEVICE, require_extension
+
 __all__ = ["TestPooling", "TestPoolingDraws", "TestPoolingExtension", "TestPoolingOnACard"]
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 OPERATIONS = ["sample", "expect", "sample_backward", "sample_backward_slots", "expect_backward"]
 SHAPES = [
     (1, 1, 1),
@@ -35,9 +35,8 @@ few_and_many_channels = pytest.mark.parametrize("channels", [70, 2500])
 
 
 def operations(kind):
-    obstacle = extension.obstacle(0 if DEVICE.type == "cuda" else None)
-    if kind == "extension" and obstacle:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(obstacle)
+    if kind == "extension":
+        require_extension()
     return SimpleNamespace(**{name: getattr(pool, f"{name}_{kind}") for name in OPERATIONS})
 
 
