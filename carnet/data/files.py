@@ -1,63 +1,57 @@
 """Read a file of series, whatever its format."""
 
-import csv
 import os
 import re
-import zipfile
-import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
+from carnet.data.across import check_unnamed_parts, periods_in_rows, series_in_rows
+from carnet.data.formats import ARRAYS, read_cells
 from carnet.data.frames import to_panel
-from carnet.data.notes import counted, listed
+from carnet.data.notes import counted
 from carnet.data.panel import Columns, Form, Panel
 from carnet.data.results import to_series
-from carnet.data.table import Table, as_table
-from carnet.data.text.dates import STAMP, parse_numbers
+from carnet.data.table import Table
+from carnet.data.text.delimited import Dialect
+from carnet.data.text.digits import parse_numbers
+from carnet.data.text.labels import time_header
 from carnet.data.text.numerals import Spelling
-from carnet.data.text.tables import pick, read_text, read_workbook
-from carnet.data.times import find_time
-from carnet.errors import CarnetError
+from carnet.data.times import read_time, search_time
 
+_ROLES = ("id_column", "time_column", "value_column", "known", "past", "absent")
 _FOOTER_ROWS = 10
 _REMARK = re.compile(r"[^\W\d_]{2}.* |^#(?!N/A)|^[-=*`]{3}|^end", re.I)
-_ROLES = ("id_column", "time_column", "value_column", "known", "past", "absent")
-_SUMMARY = re.compile(r"(grand |sub)?(total|sum|mean|average|avg|min|max|count|gesamt)", re.I)
-_DAMAGE = (
-    OSError,
-    EOFError,
-    ValueError,
-    KeyError,
-    csv.Error,
-    zipfile.BadZipFile,
-    zlib.error,
-    pa.ArrowException,
+_SUMMARY = re.compile(
+    r"(grand |sub)?(total|sum(me)?|mean|average|avg|min(imum)?|max(imum)?|count|gesamt\w*)s?\b",
+    re.I,
 )
 
 
 def read_series(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
     """Read a CSV, TSV, Parquet, xlsx, npy or npz file as a wide frame on a regular time index.
 
+    The frame is long instead where series have covariates of their own, or share no dates.
     Missing values, markers such as -9999 included, are NaN. `frame.attrs["notes"]` says what was
     repaired or left out. Each option overrides a guess:
 
     separator    between cells
     decimal      "." or ","
     dayfirst     whether 01/02/2024 is in February
-    time_column  its name or its number from 1, a list of two for date and time, or "none"
+    time_column  its name or its number from 1, a list of several for date and time, or "none"
     header       the number from 1 of the line that names the columns, or 0 if none does
     sheet        the name or number of a workbook's sheet or of an npz file's array
     encoding     of a text file
     timezone     of naive stamps; zoned ones are converted to it
     missing      further words or numbers that mean "missing"
+
+    `id_column`, `value_column`, `known`, `past` and `absent` are as for `Forecaster`, which accepts
+    the frame when it is given the same.
     """
-    roles = {name: options.pop(name) for name in _ROLES if name in options}
-    return to_series(read_panel(path, Columns.of(**roles), **options))
+    return to_series(read_panel(path, **options))
 
 
 def read_panel(
@@ -69,9 +63,11 @@ def read_panel(
     **options: Any,
 ) -> Panel:
     """A file as a Panel that keeps its conventional markers. See `read_series` and `to_panel`."""
-    time, channels = columns.time if columns else None, like.channels if like else ()
-    table = read_table(path, time_column=time, channels=channels, **options)
-    return to_panel(table, columns, timezone=timezone, like=like)
+    roles = Columns.of(**{name: options.pop(name) for name in _ROLES if name in options})
+    roles = roles.over(columns or Columns())
+    taken = (*roles.value, *roles.known, *roles.past, *(like.channels if like else ()))
+    table = read_table(path, time_column=roles.time, id_column=roles.id, channels=taken, **options)
+    return to_panel(table, roles, timezone=timezone, like=like)
 
 
 def read_table(
@@ -85,98 +81,62 @@ def read_table(
     encoding: str | None = None,
     missing: Sequence[str | float] | str | float | None = None,
     time_column: Any = None,
-    channels: Sequence[str] = (),
+    id_column: Any = None,
+    channels: Collection[str] = (),
 ) -> Table:
-    path = Path(path).expanduser()
+    """A file's cells, with time down the rows, for `to_panel`.
+
+    The last three arguments only keep guesses away from columns whose role is known.
+    """
+    path, roles, notes = Path(path).expanduser(), Columns.of(id_column, time_column), list[str]()
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
-    _check_options(separator, decimal, header)
-    notes: list[str] = []
-    frame, point_likely = _read(path, separator, header, sheet, encoding, decimal, notes)
-    time = _time_columns(frame, time_column or None, channels)
-    if time == []:
+    dialect = Dialect(separator, decimal, header, encoding, roles.id)
+    frame, point_likely = read_cells(path, dialect, sheet, notes)
+    time = None
+    if roles.time == ("none",):
         frame = _without_footer(frame, notes)
+    elif not roles.time and frame.size and frame.columns.is_unique:
+        frame, time = _with_time_in_rows(frame, roles.id, set(channels), dayfirst, notes)
     words = () if missing is None else tuple(map(str, np.atleast_1d(missing)))
-    form = Form("array" if path.suffix.lower() in (".npy", ".npz") else "wide")
+    form = Form("array" if path.suffix.lower() in ARRAYS else "wide")
     spelling = Spelling(decimal, point_likely, words)
     return Table(frame, form, time, dayfirst, spelling, tuple(notes), file=True)
 
 
-def _check_options(separator: str | None, decimal: str | None, header: int | None) -> None:
-    if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
-        raise CarnetError(f"separator must be one character, 'tab' or 'space', not {separator!r}.")
-    if decimal not in (None, ".", ","):
-        raise CarnetError(f"decimal must be '.' or ',', not {decimal!r}.")
-    if header is not None and (not isinstance(header, int) or header < 0):
-        raise CarnetError(f"header must be a line's number, or 0 for none, not {header!r}.")
-
-
-def _read(
-    path: Path,
-    separator: str | None,
-    header: int | None,
-    sheet: str | int | None,
-    encoding: str | None,
-    decimal: str | None,
+def _with_time_in_rows(
+    frame: pd.DataFrame,
+    ids: Sequence[str],
+    taken: set[str],
+    dayfirst: bool | None,
     notes: list[str],
-) -> tuple[pd.DataFrame, bool]:
-    suffix = path.suffix.lower()
-    if not path.exists():
-        raise CarnetError(f"There is no file {path}. Check the path.")
-    if suffix in (".xls", ".ods", ".pkl", ".pickle", ".json", ".zip", ".h5", ".feather"):
-        raise CarnetError(f"{suffix} files are not read. Save {path.name} as CSV, Parquet or xlsx.")
-    try:
-        if suffix in (".parquet", ".pq"):
-            with path.open("rb") as file:
-                return pd.read_parquet(file), True
-        if suffix in (".xlsx", ".xlsm"):
-            return read_workbook(path, sheet, header, notes), True
-        if suffix in (".npy", ".npz"):
-            return _read_array(path, sheet, notes), True
-        return read_text(path, separator, header, encoding, decimal, notes)
-    except CarnetError:
-        raise
-    except _DAMAGE as error:
-        cause = re.split(r"\. |\n", str(error))[0].rstrip(".")
-        raise CarnetError(
-            f"{path} cannot be read: {cause}. Check that it is whole and of the format it is named."
-        ) from error
+) -> tuple[pd.DataFrame, list[Any] | None]:
+    """`frame`, turned if its time runs across the columns, and the time's columns if found."""
+    if (time := search_time(frame, taken.union(ids))) == []:
+        return frame, None
+    if time is None and (time := _numbered_time(frame, taken.union(ids))) is None:
+        frame = _without_footer(frame, notes)
+    labels = frame.columns.tolist()
+    if str(labels[-1]) in taken or str(labels[len(labels) // 2]) in taken:
+        return frame, time
+    turned = None
+    if header := time_header(labels):
+        turned = series_in_rows(frame, header, ids, bool(time), notes)
+    if turned is None and time and (header or str(labels[len(labels) // 2]).isdecimal()):
+        starts = read_time(frame, time, Form(), None, dayfirst, [])[0]
+        check_unnamed_parts(frame, time, starts)
+        turned = header and periods_in_rows(frame, header, time, starts, notes)
+    return (frame, time) if turned is None else (turned, [turned.columns[0]])
 
 
-def _read_array(path: Path, name: str | int | None, notes: list[str]) -> pd.DataFrame:
-    with path.open("rb") as file:
-        array = np.load(file, allow_pickle=False)
-        if not isinstance(array, np.ndarray):
-            if name is None and len(array.files) != 1 and "data" not in array.files:
-                raise CarnetError(f"{path} holds {listed(array.files)}. Choose one with sheet.")
-            name = pick(array.files, name or ("data" if "data" in array.files else 1), "array")
-            if len(array.files) > 1:
-                notes.append(f"Read {name!r} of the arrays {listed(array.files)}.")
-            array = array[name]
-    return as_table(array[..., 0] if array.shape[2:] == (1,) else array).frame
-
-
-def _time_columns(frame: pd.DataFrame, choice: Any, channels: Sequence[str]) -> list[Any] | None:
-    """The time's columns for `frame_to_panel`, which finds the time in the index by itself."""
-    names = [str(label) for label in frame.columns]
-    choices = [] if choice is None else np.atleast_1d(choice).tolist()
-    if choices == ["none"] and "none" not in names:
-        return []
-    if choices and choices != [frame.index.name]:
-        return [frame.columns[names.index(pick(names, name, "column"))] for name in choices]
-    if (found := find_time(frame, set(channels))) is not None:
-        return found or None
-    # Under any name, a first column of evenly rising years, digit dates or epoch times is the time.
-    if len(names) > 1 and len(frame) > 2:
-        numbers = pd.Index(pd.to_numeric(frame.iloc[:, 0].astype(object), errors="coerce")).dropna()
-        gaps = np.diff(numbers)
+def _numbered_time(frame: pd.DataFrame, taken: set[str]) -> list[Any] | None:
+    """Under any name, an early column of evenly rising years, digit dates or epoch times."""
+    for label in frame.columns[: min(3, frame.shape[1] - 1)]:
+        numbers = pd.Index(pd.to_numeric(frame[label].astype(object), errors="coerce")).dropna()
+        gaps = np.diff(numbers.astype(float))
         even = len(gaps) > 1 and gaps.all() and np.mean(gaps == np.median(gaps)) > 0.7
-        if even and parse_numbers(numbers, names[0]):
-            return [frame.columns[0]]
-    if len(names) > 3 and all(map(STAMP.match, names[-3:])):
-        raise CarnetError(
-            "The dates run along the header. Transpose the table: a row for each date."
-        )
-    return []
+        if even and str(label) not in taken and parse_numbers(numbers, str(label)):
+            return [label]
+    return None
 
 
 def _without_footer(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:

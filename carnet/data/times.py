@@ -10,9 +10,14 @@ import numpy as np
 import pandas as pd
 
 from carnet.data.clock import Clock
+from carnet.data.joining import find_parts, join_time
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Form
-from carnet.data.text.dates import MONTHS, STAMP, TIME_OF_DAY, parse_numbers, parse_text
+from carnet.data.text.cells import as_numbers, column_cells, mostly, sample
+from carnet.data.text.dates import MONTH_NAME, STAMP, TIME_OF_DAY, parse_text
+from carnet.data.text.digits import TIME_WORD, parse_numbers
+from carnet.data.text.labels import time_header
+from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
 MAX_UNREADABLE = 0.01  # share of stamps, besides a footer, whose rows may be left out
@@ -22,13 +27,31 @@ _TIME_NAME = re.compile(
     r"([ _]?\(?(utc|unix|s|ms|us|ns)\)?)?",
     re.IGNORECASE,
 )
-_LIKE_A_DATE = re.compile(r"(?!\d+\.?\d*$).*(19|20)\d\d")
-_MONTHS = {name: number for number, name in enumerate(MONTHS, 1)}
-_PARTS = ("year", "month", "day", "hour", "minute", "second")
+_HOUR_NAME = re.compile(
+    r"hours?|hr|he|hour[ _]?(end|begin|start|of).*|stunde|heure|hora|time|zeit|uhrzeit"
+    r"|(settlement|trading)?[ _]?(period|interval)",
+    re.IGNORECASE,
+)
+_LIKE_A_TIME = re.compile(
+    rf"(?!{NUMBER})(.*(\d:\d\d|(?<!\d)(19|20)\d\d(?!\d))|\d\d?([-/.]\d\d?){{1,2}}\.?$"
+    rf"|(?=.*\d).*\b({MONTH_NAME})\b)",
+    re.IGNORECASE,
+)
+_NO_TIME = "or set time_column to 'none' if the rows are the steps of time, in order."
 
 
 def find_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any] | None:
-    """The labels of the time columns: none if the index is the time, and None if nothing is."""
+    """The labels of the time columns: none if the index is the time, and None if nothing is.
+
+    A frame is refused if it has no time that can be read, and yet seems to have one.
+    """
+    if (found := search_time(frame, channels)) is None:
+        _check_untimed(frame, channels)
+    return found
+
+
+def search_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any] | None:
+    """`find_time`, without its refusals."""
     index = frame.index
     if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
         return []
@@ -37,16 +60,15 @@ def find_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any] 
         column = frame[labels[0]]
         if column.dtype.kind == "M" or STAMP.match(str(column.iloc[-1])):
             return labels
-    if index.dtype.kind in "OUM" and _mostly(STAMP, _sample(index)):
+    if index.dtype.kind in "OUM" and mostly(STAMP, sample(index)):
         return []
     kinds = dict(zip(frame.columns, (dtype.kind for dtype in frame.dtypes), strict=True))
-    samples = {label: _sample(frame[label]) for label in labels if kinds[label] in "OUMm"}
+    samples = {label: sample(frame[label]) for label in labels if kinds[label] in "OUMm"}
     dated = [
         label
         for label, cells in samples.items()
-        if _mostly(STAMP, cells) or isinstance(frame[label].dtype, pd.PeriodDtype)
+        if mostly(STAMP, cells) or isinstance(frame[label].dtype, pd.PeriodDtype)
     ]
-    named = {str(label).lower(): label for label in labels}
     if dated:
         # A column such as "exported at" repeats, while the time hardly does.
         distinct = {label: len(set(samples[label])) for label in dated}
@@ -56,54 +78,70 @@ def find_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any] 
         hours = [
             label
             for label, cells in samples.items()
-            if kinds[label] == "m" or _mostly(TIME_OF_DAY, cells)
+            if kinds[label] == "m" or mostly(TIME_OF_DAY, cells)
         ]
-        hours += [named[name] for name in ("hour", "hr", "time") if name in named]
+        hours += [label for label in labels if label != days and _HOUR_NAME.fullmatch(str(label))]
         if not hours or days in hours:
             return [days]
         repeats = frame[days].dropna().duplicated().mean() > 0.2
         always = len(set(samples.get(hours[0], ()))) == 1  # daily readings at one time of day
         return [days, hours[0]] if repeats or always else [days]
-    if "year" in named and "month" in named:
-        return [named[part] for part in _PARTS if part in named]
+    if len(parts := find_parts(frame, labels)) > 1:
+        return list(parts.values())
     for label in labels:
-        if _TIME_NAME.fullmatch(str(label)) and _runs_on(column_cells(frame, label), str(label)):
-            return [label]
-    for label, cells in samples.items():  # dates that cannot be read must not pass for remarks
-        if _TIME_NAME.fullmatch(str(label)) and _mostly(_LIKE_A_DATE, cells):
+        named = _TIME_NAME.fullmatch(name := str(label)) or TIME_WORD.search(name)
+        if named and _runs_on(column_cells(frame, label), name):
             return [label]
     return [] if _TIME_NAME.fullmatch(str(index.name)) and _runs_on(index, index.name) else None
 
 
-def column_cells(frame: pd.DataFrame, label: Any) -> pd.Index:
-    column = frame[label]
-    return pd.Index(column.infer_objects() if column.dtype == object else column, copy=False)
+def _check_untimed(frame: pd.DataFrame, channels: Collection[str]) -> None:
+    """Refuse to take the rows as steps of time where the frame speaks against that."""
+    labels = [label for label in frame.columns.tolist() if str(label) not in channels]
+    if header := time_header(labels):
+        raise CarnetError(
+            f"Time seems to run across the columns: the header holds {header.kind}, such as "
+            f"{str(labels[min(header.times)])!r}. Transpose the table, {_NO_TIME}"
+        )
+    texts = [frame[label] for label in labels if frame.dtypes[label].kind in "OU"]
+    if texts and texts[0].name == frame.columns[0] and len(labels) > 12:
+        numbered = all(re.fullmatch(r"\D{0,9}\d+", str(label)) for label in labels[-12:])
+        named = mostly(re.compile(rf"(?!{NUMBER})\D"), sample(texts[0])) and texts[0].is_unique
+        if numbered and named:
+            raise CarnetError(
+                f"Each row seems to be a series, such as {str(texts[0].iloc[0])[:20]!r}, with time "
+                f"across the columns. Transpose the table to a column for each series, {_NO_TIME}"
+            )
+    for cells in texts + [frame.index] * (frame.index.dtype.kind in "OU"):
+        if len(set(some := sample(cells))) > 1 and mostly(_LIKE_A_TIME, some):
+            if mostly(TIME_OF_DAY, some) and _ticks_evenly(cells):
+                continue
+            raise CarnetError(
+                f"{str(cells.name or 'The index')!r} seems to hold the time, but {some[0]!r} is "
+                f"not a date that can be read. Write it as in 2024-01-31 18:00, {_NO_TIME}"
+            )
 
 
-def _sample(cells: pd.Index | pd.Series) -> list[str]:
-    """Some cells from all along the column, as text."""
-    some = pd.Index(cells.array[:: max(1, len(cells) // 16)]).dropna()
-    return [text for cell in some.tolist() if (text := str(cell).strip())]
-
-
-def _mostly(pattern: re.Pattern[str], cells: list[str]) -> bool:
-    return 2 * sum(bool(pattern.match(cell)) for cell in cells) > len(cells)
+def _ticks_evenly(hours: pd.Index | pd.Series) -> bool:
+    """Whether times of day with no date show that the rows are in order, with few gaps."""
+    times = parse_text(pd.Index([f"2000-01-01 {hour}" for hour in hours[:1000]]), None, None, [])
+    gaps = times.dropna().diff().total_seconds()[1:] % 86_400
+    return 0 < np.median(gaps) <= 43_200 and np.mean(gaps == np.median(gaps)) > 0.8
 
 
 def _runs_on(cells: pd.Index, name: str) -> bool:
     """Whether numbers in a column named like a time are one, and not a measured duration."""
-    numbers = _as_numbers(cells).dropna()
+    numbers = as_numbers(cells).dropna()
     if 2 * len(numbers) <= len(cells) or numbers.nunique() < 2:
         return False
+    if not (sure := _TIME_NAME.fullmatch(name)):
+        moves = np.sign(np.diff(numbers))
+        if abs(moves.sum()) < 0.8 * np.count_nonzero(moves):
+            return False
     if parse_numbers(numbers, name) is not None:
         return True
     gaps = np.diff(np.sort(numbers))
-    return not (numbers % 1).any() and np.mean(gaps == max(1, np.median(gaps))) > 0.8
-
-
-def _as_numbers(cells: pd.Index) -> pd.Index:
-    numbers = pd.Index(pd.to_numeric(cells, errors="coerce"))
-    return numbers.astype(np.int64 if numbers.dtype.kind in "iu" and not numbers.hasnans else float)
+    return bool(sure) and not (numbers % 1).any() and np.mean(gaps == max(1, np.median(gaps))) > 0.8
 
 
 def read_time(
@@ -124,8 +162,8 @@ def read_time(
         cells = pd.Index(np.asarray(cells))
     if len(labels) > 1:
         notes.append(f"Joined {listed(labels)} into one timestamp.")
-        cells, style = _joined(frame, labels), None
-        name = "time" if str(name).lower() == "year" else name
+        cells, style = join_time(frame, labels), None
+        name = "time" if find_parts(frame, labels) else name
     if isinstance(cells, pd.DatetimeIndex):
         times = cells
     elif isinstance(cells, pd.PeriodIndex):
@@ -133,10 +171,10 @@ def read_time(
     elif cells.dtype.kind == "M":  # backed by Arrow
         times = pd.DatetimeIndex(cells.tolist())
     elif cells.dtype.kind in "iuf" or (cells.dtype.kind in "OU" and _is_digits(cells)):
-        times, style = _from_numbers(_as_numbers(cells), str(name), clock, notes)
+        times, style = _from_numbers(as_numbers(cells), str(name), clock, notes)
     else:
         times = parse_text(cells, dayfirst, clock, notes)
-        style = "date" if type(cells[0]) is date else style
+        style = "date" if all(type(cell) is date for cell in cells[:2]) else style
     if times.hasnans:
         _check_readable(cells, times, name, notes)
     return times, replace(
@@ -145,26 +183,7 @@ def read_time(
 
 
 def _is_digits(cells: pd.Index) -> bool:
-    return not STAMP.match(str(cells[0])) and _mostly(re.compile(r"-?\d+\.?\d*$"), _sample(cells))
-
-
-def _joined(frame: pd.DataFrame, labels: Sequence[Any]) -> pd.Index:
-    parts = {str(label).lower(): column_cells(frame, label) for label in labels}
-    if {"year", "month"} <= parts.keys() <= set(_PARTS):
-        parts["month"] = parts["month"].map(lambda cell: _MONTHS.get(str(cell)[:3].lower(), cell))
-        parts = {part: _as_numbers(cells) for part, cells in parts.items()}
-        return pd.Index(pd.to_datetime(pd.DataFrame({"day": 1, **parts}), errors="coerce"))
-    days, hours = (column_cells(frame, label) for label in labels[:2])
-    if hours.dtype.kind == "m":
-        hours = pd.Index((pd.Timestamp(0) + hours).time)
-    elif hours.dtype.kind in "iuf" or _is_digits(hours):
-        numbers = _as_numbers(hours).fillna(-1)
-        if numbers.max() <= 24:  # hours, or else digits as in 1330
-            numbers = numbers // 1 * 100 + np.round(numbers.to_numpy() % 1 * 60)
-        hours = pd.Index([f"{number:04.0f}" for number in numbers])
-    pairs = zip(days.tolist(), hours.tolist(), strict=True)
-    joined = [f"{str(day).strip().removesuffix(' 00:00:00')} {hour}" for day, hour in pairs]
-    return pd.Index(joined, dtype=object).where(days.notna())
+    return not STAMP.match(str(cells[0])) and mostly(re.compile(r"-?\d+\.?\d*$"), sample(cells))
 
 
 def _from_numbers(

@@ -2,6 +2,7 @@
 
 from datetime import timedelta, tzinfo
 from functools import lru_cache
+from zoneinfo import available_timezones
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,14 @@ def _named(zone: str | tzinfo) -> str:
     return "UTC" if name == "+00:00" else name
 
 
+def zone_of_name(name: str) -> str | None:
+    """The zone that text in lower case names, as "cet/cest" and "europe/berlin" do."""
+    if "/" not in name:
+        return None
+    zones = {"cet/cest": "Europe/Berlin", "eet/eest": "Europe/Athens", "wet/west": "Europe/Lisbon"}
+    return zones.get(name) or {zone.lower(): zone for zone in available_timezones()}.get(name)
+
+
 def zone_of_offsets(utc: pd.DatetimeIndex, wall: pd.DatetimeIndex) -> str | None:
     """A zone whose clocks show `wall` at the instants `utc`, if a common one does."""
     for zone in _SUMMER_TIME_ZONES:
@@ -55,7 +64,7 @@ def settle_zone(
         timezone = zone_name(timezone)
         if clock is not None and clock.timezone is None:
             return (times.tz_convert(timezone).tz_localize(None) if times.tz else times), None
-        times = times if times.tz else _localize(times, series, timezone)
+        times = times if times.tz else localize(times, series, timezone)
         if clock and clock.timezone and not _is_fixed(timezone):
             _check_season(times, timezone, clock.timezone)
         return times, clock.timezone if clock else timezone
@@ -102,8 +111,15 @@ def _check_season(times: pd.DatetimeIndex, zone: str, fitted: str) -> None:
         )
 
 
-def _localize(times: pd.DatetimeIndex, series: np.ndarray | None, zone: str) -> pd.DatetimeIndex:
-    """Of an hour that the clock shows twice, the reading taken first is summer time."""
-    keep = "last" if (times[1:] < times[:-1]).sum() > 0.8 * len(times) else "first"
-    keys = times if series is None else pd.MultiIndex.from_arrays([series, times])
-    return times.tz_localize(zone, ambiguous=~keys.duplicated(keep), nonexistent="shift_forward")
+def localize(times: pd.DatetimeIndex, series: np.ndarray | None, zone: str) -> pd.DatetimeIndex:
+    """Of an hour that the clock shows twice, the readings taken first are summer time."""
+    local = times.tz_localize(zone, ambiguous="NaT", nonexistent="shift_forward")
+    if not (twice := local.isna() & times.notna()).any():
+        return local
+    if series is None:  # the time may start again for each of several series
+        series = np.cumsum((times == times.min()) & (np.roll(times, 1) == times.max()))
+    readings = pd.Series(0, [series[twice], times[twice]]).groupby(level=[0, 1])
+    newest_first = (times[1:] < times[:-1]).sum() > 0.8 * len(times)
+    summer = np.zeros(len(times), bool)
+    summer[twice] = 2 * readings.cumcount(not newest_first) < readings.transform("size")
+    return times.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward")

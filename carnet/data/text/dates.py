@@ -9,12 +9,16 @@ import pyarrow as pa
 
 from carnet.data.clock import Clock, to_instants
 from carnet.data.steps import find_clock
-from carnet.data.zones import zone_of_offsets
+from carnet.data.zones import localize, zone_of_name, zone_of_offsets
 from carnet.errors import CarnetError
 
+LONGEST = 100  # characters of a cell that patterns are tried on
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?:{'|'.join(MONTHS)})[a-z]*"
-_WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*"
+MONTH_NAME = "|".join(
+    [*MONTHS, "sept", *(pd.Timestamp(2000, n, 1).month_name() for n in range(1, 13))]
+)
+WEEKDAY = r"(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
 _DATE = "|".join(
     [
@@ -31,18 +35,19 @@ _TIME = (
     r"(?:[:.]?(?P<second>\d\d(?:[.,]\d+)?))?\s*(?:(?P<half>[ap])\.?m\.?)?"
 )
 _ZONES = {"z": 0, "utc": 0, "gmt": 0, "bst": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3}
-_ZONES |= {"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+_ZONES |= {"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7, "mez": 1, "mesz": 2}
 _ZONE = rf"(?:utc|gmt)?[-+][01]?\d(?::?[0-5]\d)?|{'|'.join(_ZONES)}"
+_CLOCK = r"\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)\s*(?:[ap]\.?m\.?)?|\d\d? ?[ap]m"
+_TO = r"\s?(?:[-–—/~]|to|bis)\s?"
+# Any other name of a zone, or a mark such as DST, as in "02:00 (CET/CEST)".
+_NAME = rf"\s?[(\[]?(?P<name>{_ZONE}|[a-z]{{1,4}}t|[a-z]+(?:/[a-z_]+)+|local time|\*)[)\]]?"
 STAMP = re.compile(
-    rf"^(?:{_WEEKDAY}\.?,? )?(?P<date>{_DATE})"
-    rf"(?:(?:t|_|,?\s+(?:at )?){_TIME}\s*(?P<zone>{_ZONE})?)?$",
+    rf"^(?:{WEEKDAY}\.?,? )?(?P<date>{_DATE})"
+    rf"(?:(?:t|_|,?\s+(?:at )?){_TIME}\s*(?:\(?(?P<zone>{_ZONE})\)?)?)?"
+    rf"(?:{_TO}(?:(?:{_DATE})(?:[t, ]+(?:{_CLOCK}))?|{_CLOCK}))?(?(hour)(?:{_NAME})?)$",
     re.IGNORECASE,
 )
-TIME_OF_DAY = re.compile(
-    r"(?:\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)\s*(?:[ap]\.?m\.?)?|\d\d? ?[ap]m)"
-    rf"\s*(?:{_ZONE})?$",
-    re.IGNORECASE,
-)
+TIME_OF_DAY = re.compile(rf"(?:{_CLOCK})(?:{_TO}(?:{_CLOCK}))?(?:{_NAME})?$", re.IGNORECASE)
 
 # Formats of a date whose parts are separated by single spaces.
 _PLAIN = (
@@ -54,8 +59,6 @@ _ORDERS = {
     "month": ("%m %d %Y", "%m %d %y"),
     "year": ("%y %m %d",),
 }
-_DIGITS = {4: "%Y", 6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_EPOCHS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def parse_iso(cells: pd.Index | pd.Series) -> pd.DatetimeIndex | None:
@@ -70,22 +73,30 @@ def parse_iso(cells: pd.Index | pd.Series) -> pd.DatetimeIndex | None:
 def parse_text(
     cells: pd.Index, dayfirst: bool | None, clock: Clock | None, notes: list[str]
 ) -> pd.DatetimeIndex:
-    """Text, or objects that print as stamps, as stamps. What is no stamp becomes NaT."""
+    """Text, or objects that print as stamps, as stamps, or NaT. A range gives its start."""
     if (times := parse_iso(cells)) is not None:
         return times
     codes, distinct = cells.factorize(use_na_sentinel=False)
-    text = pd.Series([str(cell).strip().lower() for cell in distinct.tolist()], dtype=object)
+    text = pd.Series(
+        [str(cell).strip()[:LONGEST].lower() for cell in distinct.tolist()], dtype=object
+    )
     parts = text.str.extract(STAMP)
     wall = _choose_order(_readings(parts, dayfirst), text, clock, notes)
     if (short := wall[_lacks_century(parts["date"])].dropna()).size:
         notes.append(f"Read two-digit years as {short.min().year} to {short.max().year}.")
-    return _with_zone(wall, parts["zone"], clock, notes)[codes]
+    zones = _stated_zones(wall, parts)
+    times = _with_zone(wall, zones, clock, notes)[codes]
+    names = parts["name"][wall.notna()].unique()
+    if times.tz is None and len(names) == 1 and (place := zone_of_name(str(names[0]))):
+        return localize(times, None, place)
+    return times
 
 
 def _readings(parts: pd.DataFrame, dayfirst: bool | None) -> dict[str, pd.DatetimeIndex]:
     """The stamps under each order of day, month and year that reads the most of them."""
     codes, dates = parts["date"].fillna("").factorize()
     spaced = pd.Series([_spaced(date) for date in dates], dtype=object)
+    _check_has_year(spaced)
     plain = _parse(spaced, _PLAIN, pd.Series(pd.NaT, spaced.index, "M8[us]"))
     orders = list(_ORDERS) if dayfirst is None else ["day" if dayfirst else "month"]
     time_of_day, short = _time_of_day(parts), _lacks_century(spaced)
@@ -97,6 +108,20 @@ def _readings(parts: pd.DataFrame, dayfirst: bool | None) -> dict[str, pd.Dateti
             readings[order] = times
     most = max(times.notna().sum() for times in readings.values())
     return {order: times for order, times in readings.items() if times.notna().sum() == most}
+
+
+def _check_has_year(dates: pd.Series) -> None:
+    """Refuse "Dec 30, Dec 31, Jan 01", which would pass for months of three years."""
+    months = dates[dates.str.fullmatch(r"[a-z]{3} ([0-2]?\d|3[01])")].str[:3]
+    if (
+        2 * len(months) > len(dates)
+        and months.nunique() > 1
+        and (months == months.shift()).mean() > 0.5
+    ):
+        raise CarnetError(
+            f"Dates such as {dates[months.index[0]].title()!r} have no year. "
+            "Write them as in 2024-01-31."
+        )
 
 
 def _lacks_century(dates: pd.Series) -> np.ndarray:
@@ -171,6 +196,19 @@ def _filled(times: pd.DatetimeIndex, expected: Clock | None) -> float:
     return on_grid.sum() / max(ticks[-1] - ticks[0] + 1, len(ticks))
 
 
+def _stated_zones(wall: pd.DatetimeIndex, parts: pd.DataFrame) -> pd.Series:
+    """Each stamp's UTC offset or zone, if these are what they seem to be."""
+    zones = parts["zone"].fillna(parts["name"].where(parts["name"].str.fullmatch(_ZONE, na=False)))
+    zones = zones.where(wall.notna())
+    offsets = {zone: _minutes(zone) for zone in zones.dropna().unique()}
+    if len(offsets) > 2:  # in 05:00-06:00, what follows the dash keeps pace with the time
+        length = (60 * wall.hour + wall.minute + zones.map(offsets).astype(float)) % (24 * 60)
+        if pd.Series(length).value_counts(normalize=True).max() > 0.9:
+            return zones.where(zones.isna())
+    marks = offsets.keys() <= _ZONES.keys() - {"z", "utc"}  # of summer time, on a wall clock
+    return zones.where(zones.isna()) if marks and zones[wall.notna()].hasnans else zones
+
+
 def _with_zone(
     wall: pd.DatetimeIndex, zones: pd.Series, clock: Clock | None, notes: list[str]
 ) -> pd.DatetimeIndex:
@@ -199,25 +237,3 @@ def _minutes(zone: str) -> int:
         sign, hours, minutes = offset.groups("0")
         return int(f"{sign}1") * (60 * int(hours) + int(minutes))
     return 60 * _ZONES[zone]
-
-
-def parse_numbers(numbers: pd.Index, name: str) -> tuple[pd.DatetimeIndex, str] | None:
-    """Numbers such as 2024, 20240131 or seconds since 1970 as stamps, with the style they had."""
-    low, high = numbers.min(), numbers.max()
-    if not np.isfinite([low, high]).all():
-        return None
-    digits = len(str(int(high)))
-    layout = (
-        None if digits == 4 and re.fullmatch("ds|t|.*(step|idx)", name) else _DIGITS.get(digits)
-    )
-    if layout and 1700 <= low / 10 ** (digits - 4) < 2200 and not (numbers.dropna() % 1).any():
-        text = numbers.fillna(0).astype(np.int64).astype(str)
-        times = pd.to_datetime(text, format=layout, errors="coerce")
-        if times.notna().sum() == numbers.notna().sum():
-            return times, layout
-    for unit, per_second in _EPOCHS.items():
-        if 1e8 <= np.nanmedian(numbers) / per_second < 5e9 and high / per_second < 9e9:
-            return pd.to_datetime(numbers, unit=unit, utc=True).round("us"), unit
-    if "date" in name.lower() and 10_000 < low <= high < 80_000:  # a spreadsheet's day numbers
-        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").round("s"), ""
-    return None

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from carnet.data.text.dates import STAMP, TIME_OF_DAY
+from carnet.data.text.dates import LONGEST, STAMP, TIME_OF_DAY
+from carnet.data.text.labels import time_header
 from carnet.data.text.numerals import BLANKS, NUMBER
 from carnet.errors import CarnetError
 
@@ -16,14 +17,15 @@ _SAMPLE_COLUMNS = 40
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _ONE_COLUMN = "\x1f"  # a separator that does not occur
 _NUMBER = re.compile(NUMBER)
-_PLAIN = re.compile(r"-?\d+\.?\d*(e[-+]?\d+)?|nan|", re.IGNORECASE)
+_PLAIN = re.compile(r"-?(0|[1-9]\d*)(\.\d*)?(e[-+]?\d+)?|nan|", re.IGNORECASE)
 _POINTED = re.compile(r"-?\d+\.(\d\d?|\d{4,})")
 _UNIT = re.compile(r"[\[(].*[\])]|.*[°%/].*|[kMGm]?(W|Wh|V|A|Pa|g|m|s)|hPa|deg.*|units?|UTC")
 
 
 @lru_cache(maxsize=4096)
-def _kind(cell: str) -> str:
-    cell = cell.strip()
+def kind_of(cell: str) -> str:
+    """One of "blank", "date", "number" and "text". A time of day counts as a number."""
+    cell = cell.strip()[:LONGEST]
     if cell.lower() in BLANKS:
         return "blank"
     if STAMP.match(cell):
@@ -53,7 +55,7 @@ def find_separator(lines: Sequence[str]) -> str:
 
     def merit(separator: str) -> float:
         cells = (cell for line in lines for cell in next(split([line], separator)))
-        read = sum(len(cell.strip()) + 1 for cell in cells if _kind(cell) in ("date", "number"))
+        read = sum(len(cell.strip()) + 1 for cell in cells if kind_of(cell) in ("date", "number"))
         return 0.9 * read if separator == " " else read  # a space may lie within a stamp
 
     return max(used, key=merit)
@@ -74,7 +76,7 @@ def plain_columns(rows: Sequence[Sequence[str]], separator: str) -> list[int]:
 
 def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
     """The positions in `rows` of the header, if there is one, and of the first row of data."""
-    kinds = [[_kind(cell) for cell in row[:_SAMPLE_COLUMNS]] for row in rows]
+    kinds = [[kind_of(cell) for cell in row[:_SAMPLE_COLUMNS]] for row in rows]
     valued = [row for row in kinds if "number" in row or "date" in row]
     body = valued[len(valued) // 2 :]
     tally: dict[int, Counter[str]] = {}
@@ -100,6 +102,10 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
             "Found no table of numbers near the top of the file. "
             "Check the file, or set separator and header."
         )
+    if not dates and time_header(rows[start]) and start + 1 < len(rows):
+        below = next((i for i in range(start + 1, len(rows)) if any(rows[i])), start)
+        if not time_header(rows[below]):  # years and times of day look like data
+            return start, below
     header = _best_header(rows, kinds, start, list(profile))
     if header is None and not dates and _is_numbered_header(rows[start:], numbers):
         return start, start + 1
@@ -131,7 +137,7 @@ def _best_header(
 def _is_numbered_header(rows: Sequence[Sequence[str]], columns: list[int]) -> bool:
     """Whether a first row of numbers names the columns, as 0,1,2 or sensors' numbers do."""
     first = [rows[0][i].strip() for i in columns if i < len(rows[0])]
-    if any(_kind(cell) == "text" for cell in first):
+    if any(kind_of(cell) == "text" for cell in first):
         return True
     names = first[1:] if first[:1] == [""] else first
     if len(set(names)) < len(names) or not all(name.isdecimal() for name in names):

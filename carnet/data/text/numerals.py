@@ -14,7 +14,7 @@ from carnet.errors import CarnetError
 
 BLANKS = frozenset(
     {"", "-", "--", "–", "—", ".", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "none"}
-    | {"<na>", "#n/a", "#na", "missing"}
+    | {"<na>", "#n/a", "#na", "missing", "..", "...", "…", ":"}
 )
 MAX_MISWRITTEN = 0.1  # share of a channel's cells that may hold digits and yet be no number
 

@@ -5,7 +5,7 @@ import pytest
 
 from carnet.data import read_series
 
-FOLDER = Path(os.environ.get("CARNET_DATA", Path(__file__).parents[3] / "shared" / "data"))
+FOLDER = Path(os.environ.get("CARNET_DATA", "."))
 
 
 def read(name):

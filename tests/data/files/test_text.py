@@ -18,15 +18,6 @@ HEADER, *LINES = CSV.splitlines()
 BARE = CLEAN.to_csv(index=False, lineterminator="\n")
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="data.csv", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_series(tmp_path / name, **options)
-
-    return read
-
-
 def lines(*parts):
     return "\n".join(parts) + "\n"
 
@@ -42,6 +33,7 @@ def with_time(**columns):
 
 
 SAME = {
+    "transposed": CLEAN.T.to_csv(),
     "tabs": CLEAN.to_csv(sep="\t"),
     "pipes": CLEAN.to_csv(sep="|"),
     "spaces": CLEAN.to_csv(sep=" ", date_format="%Y-%m-%dT%H:%M").replace(" ", "   "),
@@ -243,7 +235,6 @@ REFUSED = [
     (CSV.replace("2024-01-07", "2024-13-07"), {}, "'2024-13-07"),
     (CSV.replace("06:00:00", "06:00:00Z"), {}, "UTC offset"),
     ("date,a\n5 févr. 2024,1\n6 févr. 2024,2\n", {}, "'5 févr. 2024'"),
-    (CLEAN.T.to_csv(), {}, "Transpose"),
     (CSV, {"time_column": "when"}, "no column 'when'"),
     (CSV, {"separator": "::"}, "one character"),
     (CSV, {"encoding": "latin-99"}, "latin-99"),

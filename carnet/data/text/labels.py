@@ -1,0 +1,46 @@
+"""Recognise a header that holds times, as where each year or each hour has a column."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from carnet.data.text.dates import MONTH_NAME, STAMP, TIME_OF_DAY, WEEKDAY
+
+_PATTERNS = {
+    "years": r"(?:[xy]|fy ?|y(?:ea)?r[ _]?)?((?:1[789]|2[01])\d\d(?:\d\d){0,2})(?:\.0| \[.*\])?",
+    "dates": rf"x?({STAMP.pattern[1:]})",
+    "times of day": rf"({TIME_OF_DAY.pattern})",
+    "hours": r"(?:h|he|hr|hour)[ _]?(\d\d?)",
+    "numbered steps": r"(?:d|day|w(?:ee)?k|month|period|step)[ _]?(\d{1,9})",
+    "months": rf"({MONTH_NAME})\.?",
+    "quarters": r"(?:q|qtr|quarter) ?([1-4])",
+    "weekdays": rf"({WEEKDAY})\.?",
+}
+_FEWEST = {"hours": 23, "numbered steps": 8, "months": 6, "weekdays": 5}
+
+
+class TimeHeader(NamedTuple):
+    kind: str  # a key of _PATTERNS
+    times: dict[int, str]  # the time in each column that has one, by the column's position
+
+
+def time_header(labels: Sequence[Any]) -> TimeHeader | None:
+    """The times among `labels`, if a third or more are times of one kind."""
+    probes = [str(label).strip() for label in (*labels[len(labels) // 2 :][:1], *labels[-1:])]
+    for kind, pattern in _PATTERNS.items():
+        match = re.compile(pattern, re.IGNORECASE).fullmatch
+        if not any(map(match, probes)):
+            continue
+        times = {
+            i: time[1] for i, label in enumerate(labels) if (time := match(str(label).strip()))
+        }
+        if len(times) < max(_FEWEST.get(kind, 3), len(labels) / 3):
+            continue
+        if kind == "years":
+            gaps = np.diff(list(map(int, times.values())))
+            if (gaps * gaps[0] <= 0).any() or np.mean(gaps == np.median(gaps)) < 0.6:
+                continue
+        return TimeHeader(kind, times)
+    return None
