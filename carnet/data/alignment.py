@@ -59,8 +59,12 @@ def align(
     lasts = np.flatnonzero(np.diff(series, append=-1))
     if clock is None:
         longest = np.unique(instants[series == np.bincount(series).argmax()])
-        clock = find_clock(longest, zone) if len(longest) > 1 else None
-    if clock is None or clock.slack or clock.unit not in ("microsecond", "month"):
+        if len(longest) < 3:
+            return None
+        clock = find_clock(longest, zone)
+        if np.mean(np.diff(clock.locate(longest)[0]) == 1) < 0.75:
+            return None
+    if clock.slack or clock.unit not in ("microsecond", "month"):
         return None
     on_grid = clock.locate(instants[lasts])[1]
     if on_grid.all() or not (mixed or on_grid.any()):

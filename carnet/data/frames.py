@@ -83,10 +83,10 @@ def assemble(
         notes.append("Left out the last row, which is the sum of the others.")
         rows, values = rows.take(slice(-1)), values[:-1]
     names = [str(label) for label in labels.tolist()]
-    wide = (values, names) if not (rows.names or like) and len(names) > 1 else None
-    placed = place_rows(
-        rows, timezone, like, notes, compare_steps=not (absent or appending), wide=wide
-    )
+    wide = (values, names) if not rows.names and len(names) > 1 else None
+    # A model's own channel may be nearly silent for a while, whatever step that suggests.
+    compare_steps = not (absent or appending or (wide and like))
+    placed = place_rows(rows, timezone, like, notes, compare_steps=compare_steps, wide=wide)
     slots, values = placed.slots, values[placed.order]
     if like and like.clock:
         new = slots.ticks >= like.ends.max() if appending else slice(None)

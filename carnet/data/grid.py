@@ -1,12 +1,13 @@
 """Put stamped rows on a regular grid, and say what that took."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import psutil
 
-from carnet.data.clock import Clock, from_instants
+from carnet.data.clock import DAY, HOUR, Clock, from_instants, to_months, to_wall
 from carnet.data.notes import counted
 from carnet.data.ragged import Ragged
 from carnet.data.steps import MAX_OFF_GRID, find_clock
@@ -14,6 +15,7 @@ from carnet.errors import CarnetError
 
 MAX_REPEATS = 0.1  # share of rows that may repeat a stamp with other values
 MAX_SPARSITY = 20  # grid rows for each row given
+_FEWEST_DAYS = 50  # among fewer, a day of the week may have no row by chance
 ABSENT = -np.inf  # stands for a row that was not given, until it is read as zero or as missing
 
 
@@ -44,11 +46,40 @@ def place(
                 f"{counted(len(off), 'timestamp')} of {len(distinct):,}, first {stamp}, "
                 f"fall off the {'model' if given else 'data'}'s regular grid of {clock.step}, "
                 f"which passes through {clock.stamps(ticks[off[:1]])[0]}. Resample the data to it."
+                + (
+                    ""
+                    if given
+                    else " If steps are only left out, set absent to 'zero' or 'missing'."
+                )
             )
         notes.append(f"Left out {counted(len(off), 'timestamp')} between steps, first {stamp}.")
     if clock.slack:
         notes.append(f"Moved uneven timestamps to the nearest step of {clock.step}.")
     return clock, ticks[back], on_grid[back]
+
+
+def sparse_clock(distinct: np.ndarray, timezone: str | None, calendar: bool) -> Clock:
+    """The clock of stamps that are known to skip steps, so that their commonest gap may mislead."""
+    clock = find_clock(distinct, timezone, calendar=calendar)
+    by_chance = clock.unit == "business day" and len(distinct) < _FEWEST_DAYS
+    exact = replace(clock, slack=0) if clock.unit == "microsecond" else clock
+    if not by_chance and exact.locate(distinct)[1].mean() >= 1 - MAX_OFF_GRID:
+        return clock
+    wall = to_wall(distinct, timezone)
+    size = int(np.gcd.reduce(np.diff(wall)))
+    if not calendar:
+        return Clock("count", size, int(wall[0] % size))
+    months = to_months(wall)
+    for day in (1, 31):
+        monthly = Clock("month", 1, int(wall[0] % DAY), timezone, day=day)
+        if (monthly.instants(months) == distinct).all():
+            return monthly
+    if size % HOUR:
+        return clock
+    on_wall = size >= DAY or not timezone
+    return Clock(
+        "microsecond", size, int((wall if on_wall else distinct)[0] % size), timezone, on_wall
+    )
 
 
 def check_pace(clock: Clock, ticks: np.ndarray, sparse: bool) -> None:
@@ -116,7 +147,7 @@ class Slots:
         if self.regular:
             return
 
-        def tally(rows: np.ndarray) -> np.ndarray:
+        def tally(rows: np.ndarray | np.bool_) -> np.ndarray:
             return np.bincount(self.series[rows], minlength=len(self.rows))
 
         lacking = 1 - (self.rows - tally(self.steps == 0)) / np.maximum(self.lengths, 1)

@@ -2,14 +2,15 @@
 
 import calendar
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 
-from carnet.data.clock import to_instants
+from carnet.data.clock import HOUR, to_instants
 from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
@@ -17,7 +18,10 @@ _THING = (
     r"entity|sensor|device|meter|store|shop|branch|outlet|site|station|location|plant|machine"
     r"|product|item|sku|article|series|ticker|symbol|customer|account|region|country|city|unique"
 )
-_KEY_NAME = re.compile(rf"({_THING})[ _.]?(?P<id>id|code|no|nr|number)?(.?name)?|id|name|key", re.I)
+_KEY_NAME = re.compile(
+    rf"(.*[ _.])?({_THING})[ _.]?(?P<id>id|code|no|nr|number)?(.?name|.?label)?|id|name|key", re.I
+)
+_WHOLE = re.compile(r"\s*\d+(\.0)?\s*")
 _PART_OF_TIME = re.compile(
     r"(.*[ _])?(hour|hr|he|minute|period|slot|interval|day|weekday|dow|week|month|quarter|year"
     r"|dst|tz|timezone|am.?pm)(s|[ _](of|end|begin|start|name|no|num).*)?",
@@ -29,76 +33,93 @@ _CALENDAR_WORDS = {
     for length in (3, None)
 }
 _FEWEST_REPEATS = 5  # a clock change repeats up to four quarters of an hour
+_MOST_KEYS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class _Candidate:
+    label: Any
+    codes: np.ndarray  # [rows], from 0
+    worded: bool  # it holds words, and not whole numbers
+    named: bool  # its name is that of a key, and could not be that of a count
 
 
 def find_keys(frame: pd.DataFrame, labels: Sequence[Any], times: pd.Index | None) -> list[Any]:
     """Those of the columns `labels` without which several series would be read as one."""
-    stamps = None
-    if times is not None and not times.is_unique:
-        stamps, distinct = pd.factorize(to_instants(times))
-        if len(times) - len(distinct) < max(
-            min(_FEWEST_REPEATS, len(times) // 2), len(times) / 100
-        ):
-            stamps = None
+    instants = None if times is None else to_instants(times)
+    repeats = 0 if times is None or times.is_unique else len(times) - times.nunique()
+    many = repeats >= max(min(_FEWEST_REPEATS, len(frame) // 2), len(frame) / 100, 1)
+    candidates = list(_candidates(frame, labels, numbers=many))
+    keys = _separating(candidates, pd.factorize(instants)[0]) if many else []
+    for each in candidates:  # such as a shop that took another's place
+        apart = each.named or (not many and _overlapping(each.codes, instants, repeats))
+        if apart and _count([*keys, each]) > _count(keys):
+            keys.append(each)
+    for each in keys[::-1]:
+        if _count(rest := [other for other in keys if other is not each]) == _count(keys):
+            keys = rest
+    return [each.label for each in candidates if each in keys]
+
+
+def _candidates(frame: pd.DataFrame, labels: Sequence[Any], numbers: bool) -> Iterator[_Candidate]:
+    """The columns with a few distinct words, or whole numbers if they are ids or `numbers`."""
     kinds = dict(zip(frame.columns.tolist(), (each.kind for each in frame.dtypes), strict=True))
-    codes, worded = {}, set()
     for label in labels:
-        named = _KEY_NAME.fullmatch(str(label))
-        numbered = stamps is not None or bool(named and named["id"])
-        if not (numbered or kinds[label] in "OU") or _PART_OF_TIME.fullmatch(str(label)):
+        name = _KEY_NAME.fullmatch(str(label))
+        ids = bool(name and name["id"])
+        if not (numbers or ids or kinds[label] in "OU") or _PART_OF_TIME.fullmatch(str(label)):
             continue
         sample = frame[label].iloc[:: max(1, len(frame) // 16)].dropna().astype(str).tolist()
-        if 2 * sum(not re.match(NUMBER, cell.strip()) for cell in sample) > len(sample):
-            worded.add(label)
-        elif not numbered or not all(re.fullmatch(r"\s*\d+(\.0)?\s*", cell) for cell in sample):
+        worded = 2 * sum(not re.match(NUMBER, cell.strip()) for cell in sample) > len(sample)
+        if not (worded or ((numbers or ids) and all(map(_WHOLE.fullmatch, sample)))):
             continue
-        code, distinct = frame[label].factorize()
-        words = {str(word).lower() for word in distinct[:20]}
-        if 1 < len(distinct) <= len(frame) / 2 and code.min() >= 0 and words - _CALENDAR_WORDS:
-            codes[label] = code
-    if stamps is not None:
-        return _separating(codes, worded, stamps)
-    return [
-        label
-        for label, code in codes.items()
-        if _KEY_NAME.fullmatch(str(label))
-        or (times is not None and _overlapping(code, to_instants(times)))
-    ]
+        codes, distinct = frame[label].factorize()
+        words = {str(word).lower() for word in distinct[:20]} - _CALENDAR_WORDS
+        if words and 1 < len(distinct) <= len(frame) / 2 and np.mean(codes < 0) < 0.1:
+            yield _Candidate(label, pd.factorize(codes)[0], worded, ids or bool(name and worded))
 
 
-def _separating(codes: dict[Any, np.ndarray], worded: set[Any], stamps: np.ndarray) -> list[Any]:
-    """The fewest columns under which hardly a stamp repeats, the likeliest keys first."""
-    allowed = (len(stamps) - stamps.max() - 1) // 10
+def _count(keys: Sequence[_Candidate], *more: np.ndarray) -> int:
+    """How many combinations the columns have."""
+    codes = [*more, *(each.codes for each in keys)]
+    return int(_joined(codes).max()) + 1 if codes else 1
 
-    def separate(labels: Sequence[Any]) -> bool:
-        return len(stamps) - _joined([stamps, *map(codes.get, labels)]).max() - 1 <= allowed
 
-    def doubt(label: Any) -> tuple[bool, int]:
-        return label not in worded and not _KEY_NAME.fullmatch(str(label)), codes[label].max()
+def _separating(candidates: list[_Candidate], stamps: np.ndarray) -> list[_Candidate]:
+    """The fewest columns under which hardly a stamp repeats, preferring the likeliest keys."""
+
+    def doubtful(each: _Candidate) -> bool:
+        return not (each.worded or _KEY_NAME.fullmatch(str(each.label)))
 
     # A column of counts also parts rows, but into far more series than any stamp has rows.
     most = 2 * np.bincount(stamps).max()
-    likely = sorted(
-        (label for label in codes if not doubt(label)[0] or doubt(label)[1] < most), key=doubt
-    )
-    keys = likely[:8]
-    if not keys or not separate(keys):
+    keys = [each for each in candidates if not doubtful(each) or _count([each]) <= most]
+    keys = sorted(keys, key=lambda each: (doubtful(each), _count([each])))[:_MOST_KEYS]
+    enough = len(stamps) - (len(stamps) - _count([], stamps)) // 10
+    if (parted := _count(keys, stamps)) < enough:
         return []
-    for label in keys[::-1]:
-        if separate(rest := [other for other in keys if other != label]):
-            keys = rest
-    if any(doubt(label)[0] for label in keys) and _joined([codes[k] for k in keys]).max() >= most:
-        return []
-    return [label for label in codes if label in keys]
+    for each in keys[::-1]:
+        rest = [other for other in keys if other is not each]
+        left = _count(rest, stamps)
+        # A column that parts a few repeats only by cutting up every series does so by chance.
+        chance = parted - left < _FEWEST_REPEATS or _count(keys) > 1.5 * _count(rest)
+        if left >= enough and chance:
+            keys, parted = rest, left
+    return [] if any(map(doubtful, keys)) and _count(keys) > most else keys
 
 
-def _overlapping(code: np.ndarray, instants: np.ndarray) -> bool:
-    """Whether each label spans the same period, in a block of its own or in strict turns."""
-    count = code.max() + 1
-    in_time = code[np.argsort(instants, kind="stable")]
-    if np.count_nonzero(np.diff(in_time)) < len(code) / 4:
+def _overlapping(codes: np.ndarray, instants: np.ndarray | None, repeats: int) -> bool:
+    """Whether the labels run side by side, or one after another with some stamps in common."""
+    if instants is None:
         return False
-    blocks = np.count_nonzero(np.diff(code)) == count - 1
+    order, count = np.argsort(instants, kind="stable"), codes.max() + 1
+    in_time, gaps = codes[order], np.diff(instants[order])
+    changes = np.diff(in_time) != 0
+    if changes.sum() < len(codes) / 4:
+        shared = instants[order][1:][changes & (gaps == 0)]
+        beyond_dst = len(shared) and np.ptp(shared) + np.median(gaps) > HOUR
+        return bool(beyond_dst and changes.sum() <= 2 * repeats + count)
+    blocks = np.count_nonzero(np.diff(codes)) == count - 1
     return bool(blocks or np.mean(in_time[count:] == in_time[:-count]) > 0.95)
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from carnet.data.alignment import align, check_steps
 from carnet.data.clock import Clock, to_instants
-from carnet.data.grid import Slots, place
+from carnet.data.grid import Slots, place, sparse_clock
 from carnet.data.keys import find_keys, id_names, read_keys
 from carnet.data.notes import listed
 from carnet.data.panel import Columns, Form, Panel
@@ -60,7 +60,9 @@ def read_rows(table: Table, columns: Columns, like: Panel | None, notes: list[st
     if (time := time_labels(table, frame, named, columns, like)) is not None:
         if time and form.schema and pa.types.is_date(form.schema.field(time[0]).type):
             form = replace(form, time_style="date")
-        times, form = read_time(frame, time, form, like and like.clock, table.dayfirst, notes)
+        times, form = read_time(
+            frame, time, form, like.clock if like else None, table.dayfirst, notes
+        )
         if times.hasnans:
             frame, times = frame[times.notna()], times[times.notna()]
         if columns.time and time:
@@ -104,15 +106,16 @@ def place_rows(
 
     With a `wide` table's values and their names, each column's step is taken from its own values.
     """
-    series, clock, count = rows.series, like and like.clock, len(rows.names or [None])
+    series, clock, count = rows.series, like.clock if like else None, len(rows.names or [None])
     _check_kind(rows.times, like)
+    order: Any
     if rows.times is None:
         order = np.argsort(series, kind="stable")
         ticks = runs(np.zeros(count, np.int64), np.bincount(series))
         return Placed(Slots(Clock("count"), ticks, series[order], count), order, None)
     times, zone = settle_zone(rows.times, series if rows.names else None, timezone, clock)
     instants, calendar = to_instants(times), isinstance(times, pd.DatetimeIndex)
-    order: Any = slice(None)
+    order = slice(None)
     if _falls(series, instants).any():
         order = np.argsort(series, kind="stable")
         if _falls(series[order], instants[order]).any():
@@ -136,6 +139,8 @@ def place_rows(
                 f"Matched the stamps of {listed(names[i] for i in moved)} with those of the other "
                 f"series in the same period of {clock.step}."
             )
+    if clock is None and rows.columns.absent:
+        clock = sparse_clock(np.unique(instants), zone, calendar)
     clock, ticks, on_grid = place(instants, zone, calendar, clock, notes)
     if not on_grid.all() or _falls(series, ticks).any():
         kept = np.flatnonzero(on_grid)[np.lexsort((ticks[on_grid], series[on_grid]))]

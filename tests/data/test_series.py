@@ -104,6 +104,31 @@ def test_a_column_that_tells_series_apart_is_the_key(frame):
     assert answer["at"].tolist() == (last + pd.Timedelta("10min")).tolist()
 
 
+def test_a_shop_that_follows_another_is_a_series_of_its_own():
+    shops = [run("old", "2020", 400), run("new", "2021-02-02", 300)]
+    assert to_panel(pd.concat(shops).rename(columns={"unique_id": "Laden"})).channels == (
+        "old",
+        "new",
+    )
+    shops = [run("old", "2020", 40), run("new", "2020-02-10", 40), run("other", "2020", 80)]
+    frame = pd.concat(shops).rename(columns={"unique_id": "shop"})
+    frame["region"] = np.where(frame.shop == "other", "south", "north")
+    assert to_panel(frame).channels == ("old", "new", "other")
+
+
+def test_a_second_key_counts_even_if_one_series_needs_it():
+    parts = [run(f"s{i}", "2020", 30, key="outlet").assign(line="tea") for i in range(20)]
+    frame = pd.concat([*parts, parts[0].assign(line="coffee", y=7.5)])
+    assert len(to_panel(frame).channels) == 21
+
+
+@pytest.mark.parametrize(("freq", "step"), [("D", "1 day"), ("W", "1 week"), ("MS", "1 month")])
+def test_the_step_of_one_rarely_sold_product(freq, step):
+    frame = run("saffron", "2020", 60, freq).iloc[[0, 3, 6, 10, 17, 20, 31, 34, 45, 59]]
+    panel = to_panel(frame, Columns.of(absent="zero"))
+    assert (panel.clock.step, len(panel)) == (step, 60)
+
+
 def test_words_that_only_describe_a_row_are_no_key():
     frame = run("x", "2024", 140).drop(columns="unique_id")
     sky = np.random.default_rng(0).choice(["sun", "rain"], 140)
