@@ -15,16 +15,17 @@ TRITON_OPERATIONS = (
 
 def check(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1 or mps.")] = "auto",
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Only the precision that training uses here.")
+    ] = False,
 ) -> None:
     """Show which implementation each operation uses, and check it against the reference."""
     import torch
 
     from carnet.errors import CarnetError
-    from carnet.kernels import dispatch, pool
-    from carnet.model.config import CARNetConfig
-    from carnet.model.parity import compare, random_batch, random_model
-    from carnet.model.precision import compute_dtype
+    from carnet.kernels import dispatch, pool, selfcheck
     from carnet.training.devices import hardware, pick_device
+    from carnet.training.diagnosis import obstacles, trials
 
     chosen = pick_device(device)
     print(f"device: {chosen}, {hardware(chosen)}, torch {torch.__version__}")
@@ -32,20 +33,24 @@ def check(
     for operation, (name, why) in (choices | {"pooling": pool.implementation(chosen)}).items():
         print(f"  {operation:<34} {'PyTorch twin' if name == 'twin' else name} ({why})")
 
-    failures = 0
-    for dtype in dict.fromkeys([torch.float32, compute_dtype("auto", chosen)]):
-        for mode, channels in [("training", 7), ("training", 67), ("evaluation", 67)]:
-            config = CARNetConfig(channels, 48, 24, 24, 64, 32, 96, layers=2)
-            x, phase = (t.to(chosen) for t in random_batch(config, 5))
-            state = torch.tensor([1, 2], device=chosen) if mode == "training" else None
-            gaps = compare(random_model(config).to(chosen), x, phase, dtype, state)
-            wrong = [gap.name for gap in gaps if not gap.ok]
-            failures += bool(wrong)
-            verdict = f"FAILED: {', '.join(wrong)}" if wrong else f"{len(gaps)} tensors agree"
-            name = str(dtype).removeprefix("torch.")
-            print(f"parity in {name}, {mode}, {channels} channels: {verdict}")
-    if failures:
+    failed = False
+    for trial in trials(chosen, quick):
+        for name, faults_of in trial.checks().items():
+            rows = trial.batch * trial.config.channels
+            print(f"{name} in {trial.precision}, {rows:,} rows: ", end="", flush=True)
+            try:
+                with selfcheck.strict():
+                    faults = "; ".join(faults_of())
+            except CarnetError as error:
+                faults = str(error)
+            print(f"FAILED: {faults}" if faults else "ok")
+            failed |= bool(faults)
+    if failed:
         raise CarnetError(
             "The fused model disagrees with the reference here. Use --backend reference, and "
             "report the lines above."
+        )
+    if reasons := obstacles(chosen):
+        raise CarnetError(
+            f"This card should run the kernels, but slower twins stand in: {'; '.join(reasons)}."
         )

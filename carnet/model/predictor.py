@@ -1,11 +1,13 @@
 """A trained model at its lowest latency."""
 
+import threading
 from collections.abc import Callable
 from copy import deepcopy
 
 import torch
 from torch import Tensor
 
+from carnet.kernels.cards import is_capturing
 from carnet.kernels.window import Window
 from carnet.model.forward import Exchange
 from carnet.model.inference import Inference
@@ -17,14 +19,15 @@ from carnet.model.weights import cast
 _TABLE_CELLS = 2**22  # the cycle terms of every phase are kept while they are fewer than this
 _GRAPH_ROWS = 2**14  # larger batches hide the launches, and a graph would pin their memory
 _GRAPHS = 4
+_GRAPH_DEVICES = ("cuda",)
 
 
 class Predictor:
     """`predictor(x, phase)` is `model.eval()(x, phase)` for the weights as they are now.
 
     It casts and folds them once, keeps the cycle's terms for every phase of a small model, and on
-    a GPU replays small batches as a graph. It has no gradients, and serves one thread at a time.
-    With `exchange`, `model` and `x` have this device's channels, and no graph is used.
+    a GPU replays small batches as a graph. It has no gradients. Threads may share it, and on a GPU
+    take turns. With `exchange`, `model` and `x` have this device's channels, and no graph is used.
     """
 
     def __init__(
@@ -43,6 +46,8 @@ class Predictor:
                     phases = torch.arange(config.cycle, device=self.device)
                     self._tables = self._inference.tabulate(phases)
         self._graphs: dict[int, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
+        self._turn = threading.Lock()
+        self._stream = torch.cuda.current_stream(self.device) if model.cycle.is_cuda else None
 
     def __reduce__(self) -> tuple[type, tuple[CARNet, str, Exchange | None]]:
         return Predictor, (self.model, self.precision, self._exchange)
@@ -50,11 +55,23 @@ class Predictor:
     @torch.no_grad()
     def __call__(self, x: Tensor, phase: Tensor) -> Tensor:
         check_batch(self.model.config, self.device, x, phase)
+        shares = self.device.type in _GRAPH_DEVICES or self._exchange
+        if not shares or is_capturing(self.device):
+            return self._directly(x, phase)
+        with self._turn:
+            if self._stream is not None:
+                # The last caller has left, but its stream may still be at work on the buffers.
+                before, self._stream = self._stream, torch.cuda.current_stream(self.device)
+                if before != self._stream:
+                    self._stream.wait_stream(before)
+            return self._through_graph(x, phase)
+
+    def _through_graph(self, x: Tensor, phase: Tensor) -> Tensor:
         batch = len(x)
         if batch not in self._graphs:
-            small = x.is_cuda and 0 < batch * x.shape[2] <= _GRAPH_ROWS
+            small = 0 < batch * x.shape[2] <= _GRAPH_ROWS
             if not small or self._exchange or len(self._graphs) == _GRAPHS:
-                return self._forecast(x.float(), phase.to(self.device, torch.int64).contiguous())
+                return self._directly(x, phase)
             with torch.inference_mode(False):
                 own = (
                     x.new_empty(x.shape, dtype=torch.float32),
@@ -65,6 +82,9 @@ class Predictor:
         own_x.copy_(x)
         own_phase.copy_(phase)
         return replay().clone()
+
+    def _directly(self, x: Tensor, phase: Tensor) -> Tensor:
+        return self._forecast(x.float(), phase.to(self.device, torch.int64).contiguous())
 
     def _forecast(self, x: Tensor, phase: Tensor) -> Tensor:
         # With its tables ready, the fused pass wins sooner than in the module.
