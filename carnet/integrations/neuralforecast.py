@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from carnet.data.frames import as_pandas
+from carnet.data.clock import to_instants
 from carnet.data.grid import place
+from carnet.data.table import as_table
 from carnet.data.zones import settle_zone
 from carnet.errors import CarnetError
 from carnet.forecasting.settings import check_count
@@ -21,6 +22,9 @@ with needs("neuralforecast"):
     from neuralforecast.common._scalers import TemporalNorm
     from neuralforecast.core import MODEL_FILENAME_DICT
     from neuralforecast.losses.pytorch import MAE
+
+STEP = "carnet_step"
+_EXACT = 2**24  # neuralforecast holds columns in float32
 
 # Those of neuralforecast's SOFTS, so that the two are trained alike.
 _TRAINING = {
@@ -45,22 +49,26 @@ def add_phase(df: Any, cycle: int, time_col: str = "ds") -> Any:
     """A copy of the pandas or polars frame `df` with the column `phase_<cycle>`: `step % cycle`.
 
     Steps count from 1970 by the local wall clock, so a row's phase does not depend on where the
-    frame starts.
+    frame starts. The column `carnet_step` holds the step, by which the model checks that the
+    series line up.
     """
     check_count("cycle", cycle)
     frame = nw.from_native(df, eager_only=True)
     times = pd.Index([])
     if time_col in frame.columns:
-        times = pd.Index(as_pandas(frame.select(time_col).to_native())[0][time_col])
+        times = pd.Index(as_table(frame.select(time_col).to_native()).frame[time_col])
     if times.dtype.kind not in "iuM" or times.hasnans:
         raise CarnetError(
             f"The frame needs a column {time_col!r} with a timestamp or a whole number in every "
             "row. Convert it, or name another with time_col."
         )
-    clock, ticks, _ = place(*settle_zone(times, None, None, None), None, [])
-    phase = clock.positions(ticks) % cycle
-    column = nw.new_series(phase_column(cycle), phase, backend=frame.implementation)
-    return frame.with_columns(column).to_native()
+    calendar = times.dtype.kind == "M"
+    times, zone = settle_zone(pd.DatetimeIndex(times) if calendar else times, None, None, None)
+    clock, ticks, _ = place(to_instants(times), zone, calendar, None, [])
+    added = {phase_column(cycle): clock.positions(ticks) % cycle, STEP: ticks % _EXACT}
+    backend = frame.implementation
+    columns = [nw.new_series(name, cells, backend=backend) for name, cells in added.items()]
+    return frame.with_columns(columns).to_native()
 
 
 class CARNet(BaseModel):
@@ -138,16 +146,17 @@ class CARNet(BaseModel):
         name, cycle = self.hist_exog_list[0], self.network.config.cycle
         if name not in dataset.temporal_cols:
             raise CarnetError(f"The data has no column {name}. Add it with add_phase(df, {cycle}).")
-        columns = [dataset.temporal_cols.get_loc(each) for each in (name, "available_mask")]
+        names = name, STEP if STEP in dataset.temporal_cols else name, "available_mask"
+        columns = [dataset.temporal_cols.get_loc(each) for each in names]
         series = [dataset[index]["temporal"][columns] for index in range(len(dataset))]
-        phase, available = torch.stack(series, 1)
+        phase, step, available = torch.stack(series, 1)
         known = (available > 0) & ~phase.isnan()  # rows to be forecast have no phase
         if (known & (phase != phase.round() % cycle)).any():
             raise CarnetError(
                 f"{name} must hold whole numbers from 0 to {cycle - 1}, and a scaler or an edit "
                 "has changed it. Use the model's scaler_type in place of local_scaler_type."
             )
-        if (known & (phase != phase.where(known, 0).amax(0))).any():
+        if (known & (step != step.where(known, 0).amax(0))).any():
             raise CarnetError(
                 "The series do not share their timestamps, and neuralforecast lines them up by "
                 "their last rows. Fill their gaps, and end them all at the same time."

@@ -112,8 +112,11 @@ def test_data_that_would_shift_the_cycle_is_refused(long, df):
     nf = fitted(df, model())
     with pytest.raises(CarnetError, match=r"add_phase\(df, 24\)"):
         nf.predict(add_phase(long, 168))
+    for spoiled in (df[:-1], df[:-24], df.drop(columns="carnet_step")[:-1]):
+        with pytest.raises(CarnetError, match="do not share their timestamps"):
+            nf.predict(spoiled)
     with pytest.raises(CarnetError, match="do not share their timestamps"):
-        nf.predict(df[:-1])
+        fitted(add_phase(long[:-48], 24), model())
 
 
 def test_quantiles_belong_to_their_own_series(df):
