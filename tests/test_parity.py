@@ -5,3 +5,4 @@ from .parity.fused import *  # noqa: F403
 from .parity.golden import *  # noqa: F403
 from .parity.pool import *  # noqa: F403
 from .parity.selfcheck import *  # noqa: F403
+from .parity.training import *  # noqa: F403
