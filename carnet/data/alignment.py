@@ -33,6 +33,7 @@ def check_steps(
     if not (some := judged & (usual > 0.5)).any():
         return
     finest = np.flatnonzero(some)[least[some].argmin()]
+    judged |= (counts >= 2) & (least > 5 * least[finest])
     coarse = np.flatnonzero(judged & (usual >= 0.9) & (least > 1.4 * least[finest]))
     if len(coarse):
         steps = [

@@ -39,7 +39,7 @@ def read_channels(
         values, labels = _read_mixed(frame, spelling, notes)
     if required and len(labels) < frame.shape[1]:
         label = frame.columns.difference(labels, sort=False)[0]
-        cells = listed(frame[label].dropna().unique())
+        cells = listed(dict.fromkeys(map(str, frame[label].dropna()[:100])))
         raise CarnetError(f"{str(label)!r} should hold numbers, but holds {cells}.")
     names = [str(label) for label in labels.tolist()]
     ids = [i for i, name in enumerate(names) if name not in wanted and _is_id(name, values[:, i])]

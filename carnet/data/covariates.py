@@ -11,6 +11,7 @@ import pandas as pd
 
 from carnet.data.clock import DAY, to_months
 from carnet.data.columns import read_channels
+from carnet.data.keys import factorized
 from carnet.data.missing import MARKERS, markers_of
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Covariate, Panel, by_tick
@@ -53,7 +54,7 @@ def read_covariates(
 
 def _words(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each cell's position among the column's distinct words, of which the last is empty."""
-    codes, cells = column.factorize()
+    codes, cells = factorized(column)
     whole = (int(c) if isinstance(c, float) and c.is_integer() else c for c in cells.tolist())
     return codes, [*(str(cell).strip() for cell in whole), ""]
 

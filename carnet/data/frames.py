@@ -93,7 +93,7 @@ def assemble(
         check_pace(like.clock, slots.ticks[new], sparse=bool(absent))
     if not (absent or appending):
         slots.check_absent(values, rows.names or (names if len(names) == 1 else None))
-    slots.check_span(sparse=bool(absent) or appending)
+    slots.check_span(sparse=bool(absent) or appending, together=absent == "zero")
     slots.report(values, None if appending else "zero" if absent == "zero" else "empty", notes)
     if rows.names and not like and (rare := (slots.rows <= 2) & (slots.rows.max() > 20)).any():
         rarest = listed(rows.names[i] for i in np.flatnonzero(rare))

@@ -15,6 +15,7 @@ from carnet.errors import CarnetError
 
 MAX_REPEATS = 0.1  # share of rows that may repeat a stamp with other values
 MAX_SPARSITY = 20  # grid rows for each row given
+_FEWEST_STAMPS = 20  # among fewer sparse ones, none stands out as stray
 _FEWEST_DAYS = 50  # among fewer, a day of the week may have no row by chance
 ABSENT = -np.inf  # stands for a row that was not given, until it is read as zero or as missing
 
@@ -121,26 +122,37 @@ class Slots:
         self.steps[bounds[:-1][self.rows > 0]] = 1
         self.regular = bool((self.steps == 1).all())
 
-    def check_span(self, sparse: bool) -> None:
-        """Refuse a grid that would be mostly empty, before any memory is spent on it."""
+    def check_span(self, sparse: bool, together: bool) -> None:
+        """Refuse a grid that would be mostly empty, before any memory is spent on it.
+
+        Only a stray stamp is refused in rows that are known to be `sparse`. Where the series will
+        all end `together`, one that strays drags the others along.
+        """
         cells, rows = int(self.lengths.sum()), len(self.ticks)
-        if self.regular:
+        if self.regular and not together:
             return
-        at = int(self.steps.argmax())
-        distinct = pd.unique(self.ticks)
-        later = np.count_nonzero(distinct >= self.ticks[at])
+        distinct = np.sort(pd.unique(self.ticks))
+        gaps = np.diff(distinct, append=distinct[-1])
+        at = int(gaps.argmax())
+        before, after = distinct[at], distinct[at] + gaps[at]
+        few = max(not sparse or len(distinct) >= _FEWEST_STAMPS, len(distinct) // 100)
         stray = (
-            self.steps[at] > 2 * len(distinct) + 100
-            and 2 * self.steps[at] > self.lengths[self.series[at]]
-            and min(later, len(distinct) - later) <= max(not sparse, len(distinct) // 100)
+            gaps[at] > 2 * len(distinct) + 100
+            and 2 * gaps[at] > distinct[-1] - distinct[0]
+            and min(at + 1, len(distinct) - at - 1) <= few
+            and (together or self.steps.max() >= gaps[at])
         )
-        if stray or (not sparse and cells > max(MAX_SPARSITY * rows, 2 * rows + 100)):
-            before, after = self.clock.stamps(self.ticks[at - 1 : at + 1])
-            raise CarnetError(
-                f"The timestamps jump from {before} to {after}, so {counted(rows, 'row')} would "
-                f"spread over {cells:,} steps of {self.clock.step}. Remove or correct the stray "
-                "timestamps. If rows are left out on purpose, set absent to 'zero' or 'missing'."
-            )
+        if not stray and (sparse or cells <= max(MAX_SPARSITY * rows, 2 * rows + 100)):
+            return
+        if not stray:
+            at = int(self.steps.argmax())
+            before, after = self.ticks[at - 1 : at + 1]
+        start, end = self.clock.stamps(np.array([before, after]))
+        raise CarnetError(
+            f"The timestamps jump from {start} to {end}, over {after - before:,} steps of "
+            f"{self.clock.step}, in {counted(rows, 'row')}. Remove or correct the stray timestamps."
+            + ("" if stray else " If rows are left out on purpose, set absent.")
+        )
 
     def check_absent(self, values: np.ndarray, names: Sequence[str] | None) -> None:
         """Refuse counts that lack many rows and are never zero: those rows may be the zeros."""

@@ -73,7 +73,10 @@ def _candidates(frame: pd.DataFrame, labels: Sequence[Any], numbers: bool) -> It
         worded = 2 * sum(not re.match(NUMBER, cell.strip()) for cell in sample) > len(sample)
         if not (worded or ((numbers or ids) and all(map(_WHOLE.fullmatch, sample)))):
             continue
-        codes, distinct = frame[label].factorize()
+        try:
+            codes, distinct = factorized(frame[label])
+        except CarnetError:
+            continue
         words = {str(word).lower() for word in distinct[:20]} - _CALENDAR_WORDS
         if words and 1 < len(distinct) <= len(frame) / 2 and np.mean(codes < 0) < 0.1:
             yield _Candidate(label, pd.factorize(codes)[0], worded, ids or bool(name and worded))
@@ -137,7 +140,7 @@ def read_keys(
     """Each row's series, numbered in the order of their first rows, and each series' ids."""
     codes, levels = [], []
     for label in labels:
-        code, level = frame[label].factorize()
+        code, level = factorized(frame[label])
         if code.min() < 0:
             raise CarnetError(f"Some rows have no {label}. Name their series, or remove them.")
         if tidy:
@@ -151,6 +154,16 @@ def read_keys(
         levels = [level.take(code[firsts]) for level, code in zip(levels, codes, strict=True)]
     columns = {label: pd.Series(level) for label, level in zip(labels, levels, strict=True)}
     return series, pd.DataFrame(columns, copy=False)
+
+
+def factorized(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """Each cell's position among the column's distinct values, or -1, and those values."""
+    try:
+        return column.factorize()
+    except (TypeError, NotImplementedError):
+        raise CarnetError(
+            f"{str(column.name)!r} holds lists or records. Give it one word or number in each row."
+        ) from None
 
 
 def _tidied(ids: pd.Index) -> pd.Index:

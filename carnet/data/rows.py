@@ -1,5 +1,6 @@
 """Read which series and time each row of a table belongs to."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,6 +68,11 @@ def read_rows(table: Table, columns: Columns, like: Panel | None, notes: list[st
             frame, times = frame[times.notna()], times[times.notna()]
         if columns.time and time:
             columns = replace(columns, time=tuple(map(str, time)))
+    roles = [*map(str, time or ()), *columns.id, *columns.value, *columns.known, *columns.past]
+    if twice := [name for name, count in Counter(roles).items() if count > 1]:
+        raise CarnetError(
+            f"{twice[0]!r} already holds the time or the series' ids. Give each column one role."
+        )
     for label in time or ():
         del named[str(label)]
     if not columns.id and form.kind != "array":

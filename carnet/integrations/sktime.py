@@ -36,7 +36,7 @@ class _Parameters(Settings):
 
 
 class CARNetForecaster(BaseForecaster):
-    """Forecast the columns of `y` together. Those of `X` are known inputs, unless `past` names them.
+    """Forecast the columns of `y` together. Those of `X` are known inputs, or else `past` ones.
 
     The parameters are `carnet.Forecaster`'s, less those that name other columns or a time zone,
     and `val_size`. Without `horizon`, it is the furthest step of the `fh` given to `fit`.

@@ -132,7 +132,9 @@ def test_the_step_of_one_rarely_sold_product(freq, step):
 def test_words_that_only_describe_a_row_are_no_key():
     frame = run("x", "2024", 140).drop(columns="unique_id")
     sky = np.random.default_rng(0).choice(["sun", "rain"], 140)
-    frame = frame.assign(sky=sky, name=frame.ds.dt.day_name(), part=["train"] * 100 + ["test"] * 40)
+    frame = frame.assign(
+        tags=[[1]] * 140, sky=sky, name=frame.ds.dt.day_name(), part=["train"] * 100 + ["test"] * 40
+    )
     assert to_panel(frame).channels == ("y",)
 
 
@@ -167,11 +169,18 @@ def test_series_that_name_one_period_differently_are_aligned(freqs, expected):
 
 @pytest.mark.parametrize(("freq", "step"), [("W", "1 week"), ("MS", "1 month")])
 def test_series_with_different_steps_are_refused_by_name(freq, step):
-    frame = pd.concat([run("fine", "2020", 400), run("coarse", "2020", 12, freq)])
+    frame = pd.concat([run("fine", "2020", 400), run("coarse", "2020", 3, freq)])
     for data in (frame, frame.pivot(index="ds", columns="unique_id", values="y")):
         with pytest.raises(CarnetError, match=f"{step} for 'coarse', but 1 day for 'fine'"):
             to_panel(data)
     assert len(to_panel(frame, Columns.of(absent="missing"))) == 400
+
+
+@pytest.mark.parametrize(("name", "absent"), [("a", None), ("a", "zero"), ("new", "zero")])
+def test_a_stray_date_moves_no_forecast(name, absent):
+    frame = pd.concat([run("a", "2024", 30), run("b", "2024", 30), run(name, "2090", 1)])
+    with pytest.raises(CarnetError, match=r"jump from 2024-01-30.* to 2090"):
+        to_panel(frame, Columns.of(absent=absent))
 
 
 def test_absent_rows_of_counts_need_a_meaning():
@@ -199,9 +208,11 @@ def test_absent_rows_of_counts_need_a_meaning():
         ({"known": "price"}, "no column 'price', which known"),
         ({"known": "y", "value_column": "y"}, "both value_column and known"),
         ({"value_column": "remark"}, "'remark' should hold numbers"),
+        ({"known": "ds"}, "'ds' already holds the time"),
+        ({"known": "tags"}, "'tags' holds lists"),
         ({"absent": "nil"}, "'zero' or 'missing'"),
     ],
 )
 def test_a_wrong_role_is_named(options, message):
     with pytest.raises(CarnetError, match=message):
-        to_panel(run("a", "2024", 9).assign(remark="fine"), Columns.of(**options))
+        to_panel(run("a", "2024", 9).assign(remark="fine", tags=[[1]] * 9), Columns.of(**options))

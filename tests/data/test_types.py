@@ -13,7 +13,7 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carnet.data import Columns, append, forecast_frame, pack, to_panel, unpack
+from carnet.data import Columns, append, forecast_frame, pack, to_panel, unpack, unpack_v1
 
 pl = pytest.importorskip("polars")
 
@@ -147,3 +147,20 @@ def test_an_hourly_polars_frame_with_a_date_column_keeps_its_hours(order):
     frame = pl.DataFrame({"time": hours, "day": hours.date.tolist(), "load": 1.5})
     answer = forecast_frame(to_panel(frame[:72].select(order)), np.full((1, 3), 1.5))
     assert answer.equals(frame[72:].drop("day"))
+
+
+@pytest.mark.parametrize("kind", ["wide", "long"])
+def test_the_rows_of_a_version_1_file_are_read(kind):
+    labels = {"data": [7, 3], "dtype": "int64", "names": [None]}
+    names = json.dumps({"channels": ["7", "3"], "labels": labels}).encode()
+    form = {"kind": kind, "flat": False, "library": "pandas", "labels": None, "time_name": "ds"}
+    form |= {"time_in_index": kind == "wide", "time_dtype": "datetime64[s]", "time_style": None}
+    clock = {"unit": "microsecond", "size": 86_400_000_000}
+    header = {"form": form, "clock": clock, "first": 10, "missing": []}
+    arrays = {"recent.filled": np.arange(4.0).reshape(2, 2), "recent.observed": np.eye(2) > 0}
+    panel = saved(unpack_v1(header, arrays | {"names": np.frombuffer(names, np.uint8)}))
+    np.testing.assert_array_equal(panel.dense(), [[0, np.nan], [np.nan, 3]])
+    day = pd.DatetimeIndex(["1970-01-13"], name="ds").as_unit("s")
+    expected = pd.DataFrame({"unique_id": [7, 3], "ds": day.repeat(2), "CARNet": 1.0})
+    expected = pd.DataFrame(1.0, day, [7, 3]) if kind == "wide" else expected
+    assert_equal(forecast_frame(panel, np.ones((2, 1))), expected)
