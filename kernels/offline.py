@@ -60,8 +60,12 @@ def build(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str, An
 def compiling(arch: int) -> Iterator[list[Launch]]:
     """Compile each launch for sm_`arch` instead of running it. Tensors may be on the CPU."""
     launches: list[Launch] = []
+
+    def start(kernel: Any, grid: tuple[int, ...], args: tuple, options: dict[str, Any]) -> None:
+        launches.append(Launch(kernel, grid, args, options, build(kernel, grid, args, options)))
+
     target(arch)
-    with dispatch.intercepted(lambda *launch: launches.append(Launch(*launch, build(*launch)))):
+    with dispatch.intercepted(start):
         yield launches
 
 

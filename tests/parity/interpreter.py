@@ -68,6 +68,13 @@ def _patch_tensor(tensor, scope, stock=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+_cached_dtype = cache(interpreter._get_np_dtype)  # which builds its table at each call
+
+
+def _numpy_dtype(dtype):
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _cached_dtype(dtype.scalar)
+
+
 @cache
 def _prepared(function):
     """The interpreter patches the whole language again at each call of a helper. Once is enough."""
@@ -83,6 +90,7 @@ InterpreterBuilder.get_bf16 = lambda _, number: _narrowed(np.array([number], np.
 InterpreterBuilder.create_inline_asm = _assembly
 interpreter.ReduceOps.sum = _sum
 interpreter._patch_lang_tensor = _patch_tensor
+interpreter._get_np_dtype = _numpy_dtype
 interpreter.np_erf_fp32 = lambda x: torch.tensor(x).erf().numpy()
 interpreter.InterpretedFunction.__call__ = lambda f, *args, **named: _prepared(f)(*args, **named)
 # Its checks for overflow triple the integer arithmetic, and report nothing outside debug mode.
