@@ -48,13 +48,19 @@ def of_operator(operator: Any, args: tuple, kwargs: dict[str, Any], out: Any) ->
 def of_extension(name: str, arguments: tuple) -> Accesses:
     """An entry point of csrc/ may write through each pointer that is not const."""
     found = Accesses([], [])
-    for parameter, value in zip(c_parameters(name), arguments, strict=True):
+    for parameter, value in zip(_c_parameters(name), arguments, strict=True):
         (found.reads if parameter.startswith("const ") else found.writes).extend(tensors(value))
     return found
 
 
+def extension_kernels(name: str, arguments: tuple) -> list[str]:
+    """What an entry point launches. A reduction in several splits takes a second kernel."""
+    splits = dict(zip(_c_parameters(name), arguments, strict=True)).get("int64_t splits", 1)
+    return [f"pool_{name}", *["pool_merge"] * (splits > 1)]
+
+
 @cache
-def c_parameters(name: str) -> list[str]:
+def _c_parameters(name: str) -> list[str]:
     """The declarations of the parameters of `carnet_<name>`, after the `Call` that all take."""
     source = "".join(path.read_text() for path in CSRC.glob("*.cu"))
     (declared,) = re.findall(rf"EXPORT int carnet_{name}\((.*?)\)", source, re.DOTALL)

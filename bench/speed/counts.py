@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from bench.speed.accesses import extension_kernels, tensors
 from bench.speed.contenders import Fused, Work
 from bench.speed.shapes import Shape
 from bench.speed.timing import Peaks
@@ -40,8 +40,8 @@ def roofline(launches: list[Launch], peaks: Peaks) -> float:
 
 
 def _bytes(arguments: Any) -> int:
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
-    distinct = {(t.untyped_storage()._cdata, t.storage_offset(), t.numel()): t for t in tensors}
+    given = tensors(arguments)
+    distinct = {(t.untyped_storage()._cdata, t.storage_offset(), t.numel()): t for t in given}
     return sum(min(t.numel() * t.itemsize, t.untyped_storage().nbytes()) for t in distinct.values())
 
 
@@ -132,12 +132,8 @@ def kernels(shape: Shape, task: str = "step") -> list[Launch]:
         pending.append(Launch(kernel.__name__.lstrip("_"), 0, _kernel_bytes(named)))
 
     def start_cuda(name: str, like: Tensor, channels: int, *args: Any) -> None:
-        seen.launches.append(Launch(f"pool_{name}", 0, _bytes(args)))
-        if (
-            name in ("sample", "expect")
-            and (scratch := args[-4 if name == "sample" else -3]).numel()
-        ):
-            seen.launches.append(Launch("pool_merge", 0, _bytes(scratch)))
+        first, *merging = extension_kernels(name, args)
+        pending.extend([Launch(first, 0, _bytes(args)), *(Launch(each, 0, 0) for each in merging)])
 
     def finish(operation: dispatch.Operation, args: tuple, kwargs: dict) -> None:
         flops = 0

@@ -24,6 +24,7 @@ from bench.speed.results import Result
 from bench.speed.shapes import Shape
 from bench.speed.timing import interleaved, peaks, profiled, wait, with_peak
 from carnet.cli.reproduce import reproduce as reproduce_command
+from carnet.kernels import dispatch
 from carnet.model.module import CARNet
 from carnet.model.parity import gap, random_model
 from carnet.model.precision import autocast, has_bf16
@@ -203,8 +204,9 @@ def once(shape: Shape, names: Names, device: torch.device) -> Rows:
     """One step, forecast and scored batch with no graph, for a sanitizer to watch."""
     series = shape.series(device)
     fused = Fused("fused", shape, series.at(series.origins[: shape.batch]))
-    for task in (fused.step, fused.forward, lambda: fused.scorers()[0]):
-        task()()
+    with dispatch.supervised(dispatch.unchecked):  # or it would mostly watch the twins
+        for task in (fused.step, fused.forward, lambda: fused.scorers()[0]):
+            task()()
     wait(device)
     yield Result("fused", "finished", 1)
 

@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
@@ -13,7 +14,10 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from bench.speed.contenders import Work
+from carnet.errors import CarnetError
+from carnet.kernels import selfcheck
 from carnet.training.devices import pick_device
+from carnet.training.diagnosis import obstacles
 
 K = TypeVar("K")
 
@@ -21,7 +25,16 @@ BURST = 0.03  # seconds of back-to-back calls that make one sample
 LEAST_ROUNDS, MOST_ROUNDS = 5, 15
 PATIENCE = 2.0  # seconds after which the least rounds are enough
 
+_FOR_GOOD = ExitStack()  # never closed
+
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+
+
+def without_fallback(device: torch.device) -> AbstractContextManager[None]:
+    """Fail now if `device` would run twins, and inside the context if a kernel gives way to one."""
+    if reasons := obstacles(device):
+        raise CarnetError(f"This would time PyTorch twins, not the kernels: {'; '.join(reasons)}")
+    return selfcheck.strict()
 
 
 @cache
@@ -29,6 +42,7 @@ def prepared(name: str = "auto") -> torch.device:
     """The device. On a GPU work leaves the default stream, so graphs warm up where they run."""
     device = pick_device(name)
     if device.type == "cuda":
+        _FOR_GOOD.enter_context(without_fallback(device))
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream(device))
         x = torch.ones(8, 8, device=device, requires_grad=True)

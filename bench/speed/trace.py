@@ -95,13 +95,8 @@ class Tracer(TorchDispatchMode):
         self._launch(kernel.__name__.lstrip("_"), found, grid=grid, compiled=describe(compiled))
 
     def cuda(self, name: str, like: Tensor, channels: int, *arguments: Any) -> None:
-        found = accesses.of_extension(name, arguments)
-        self._launch(f"pool_{name}", found)
-        if (
-            dict(zip(accesses.c_parameters(name), arguments, strict=True)).get("int64_t splits", 1)
-            > 1
-        ):
-            self._launch("pool_merge", found)
+        for kernel in accesses.extension_kernels(name, arguments):
+            self._launch(kernel, accesses.of_extension(name, arguments))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

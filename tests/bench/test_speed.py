@@ -12,6 +12,8 @@ from bench.speed.contenders import contender
 from bench.speed.report import report
 from bench.speed.results import Result, Results
 from bench.speed.shapes import SHAPES
+from carnet import CarnetError
+from carnet.kernels.dispatch import Operation
 from carnet.model import forward
 
 CPU, TINY = torch.device("cpu"), SHAPES["Tiny"]
@@ -136,3 +138,16 @@ def test_a_reproduced_score_must_be_near_the_authors(mse, status, tmp_path, monk
     printed = json.dumps(run | {"epochs": 9, "seconds": 1})
     monkeypatch.setattr(parts, "reproduce_command", lambda *_, **__: print(printed))
     assert main(["reproduce", "--device=cpu", f"--out={tmp_path}"]) == status
+
+
+def test_a_card_that_would_run_twins_is_not_timed(monkeypatch):
+    monkeypatch.setattr(timing, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(timing, "obstacles", lambda _: ["Triton is not installed"])
+    with pytest.raises(CarnetError, match=r"twins.*Triton is not installed"):
+        timing.prepared("a card without Triton")
+
+
+def test_a_kernel_that_gives_way_is_not_timed():
+    wrong = Operation(torch.neg, torch.abs, launches=lambda _: True)
+    with timing.without_fallback(CPU), pytest.raises(CarnetError, match="disagrees"):
+        wrong(torch.ones(8))
