@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -78,7 +79,8 @@ def parse_text(
         return times
     codes, distinct = cells.factorize(use_na_sentinel=False)
     text = pd.Series(
-        [str(cell).strip()[:LONGEST].lower() for cell in distinct.tolist()], dtype=object
+        [normalize("NFKC", str(cell).strip()[:LONGEST]).lower() for cell in distinct.tolist()],
+        dtype=object,
     )
     parts = text.str.extract(STAMP)
     wall = _choose_order(_readings(parts, dayfirst), text, clock, notes)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from carnet.data.notes import counted
 from carnet.data.text.dates import LONGEST, STAMP, TIME_OF_DAY
 from carnet.data.text.labels import time_header
 from carnet.data.text.numerals import BLANKS, NUMBER
@@ -99,8 +100,8 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
     start = next((i for i, row in enumerate(kinds) if is_data(row)), None)
     if start is None:
         raise CarnetError(
-            "Found no table of numbers near the top of the file. "
-            "Check the file, or set separator and header."
+            f"Found no table: the file has no row of numbers in {counted(len(rows), 'line')} at its "
+            "top. Check that it has data, or set separator, header or encoding."
         )
     if not dates and time_header(rows[start]) and start + 1 < len(rows):
         below = next((i for i in range(start + 1, len(rows)) if any(rows[i])), start)

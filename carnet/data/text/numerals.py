@@ -70,6 +70,8 @@ class _Column:
         self.name, self.spelling = name, spelling
         self.plain = None if spelling.missing else _cast(text)
         if self.plain is None:
+            if (full_width := _matches(text, "[－-９]")).any():
+                text = pc.if_else(full_width, pc.utf8_normalize(text, "NFKC"), text)
             text = pc.utf8_trim_whitespace(text)
             blanks = pa.array([*BLANKS, *(word.lower() for word in spelling.missing)])
             text = pc.if_else(pc.is_in(pc.utf8_lower(text), blanks), None, text)

@@ -49,6 +49,7 @@ SAME = {
     "accounts": spelled(lambda x: f"(${-x:,.2f})" if x < 0 else f"${x:,.2f}"),
     "units": spelled("{} °C".format),
     "percent": spelled("{}%".format),
+    "full-width digits": spelled(lambda x: str(x).replace("1", "１").replace("-", "－")),
     "true minus": spelled(lambda x: str(x).replace("-", "−")),
     "byte-order mark": CSV.encode("utf-8-sig"),
     "utf-16": CSV.encode("utf-16"),
