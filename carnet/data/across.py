@@ -132,7 +132,7 @@ def _stamps(starts: pd.DatetimeIndex, header: TimeHeader) -> pd.DatetimeIndex | 
 
 def check_unnamed_parts(frame: pd.DataFrame, time: Sequence[Any], starts: pd.Index) -> None:
     """Refuse numbered columns that may as well be the parts of each row's day, month or year."""
-    if not isinstance(starts, pd.DatetimeIndex) or len(starts := starts.dropna()) < 2:
+    if not isinstance(starts, pd.DatetimeIndex) or (starts := starts.dropna()).nunique() < 2:
         return
     after = frame.iloc[:, frame.columns.get_loc(time[-1]) + 1 :]
     count = 0

@@ -16,6 +16,7 @@ from carnet.data.notes import counted
 from carnet.data.panel import Columns, Form, Panel
 from carnet.data.results import to_series
 from carnet.data.table import Table
+from carnet.data.text.cells import as_numbers, column_cells
 from carnet.data.text.delimited import Dialect
 from carnet.data.text.digits import parse_numbers
 from carnet.data.text.labels import time_header
@@ -131,7 +132,7 @@ def _with_time_in_rows(
 def _numbered_time(frame: pd.DataFrame, taken: set[str]) -> list[Any] | None:
     """Under any name, an early column of evenly rising years, digit dates or epoch times."""
     for label in frame.columns[: min(3, frame.shape[1] - 1)]:
-        numbers = pd.Index(pd.to_numeric(frame[label].astype(object), errors="coerce")).dropna()
+        numbers = as_numbers(column_cells(frame, label)).dropna()
         gaps = np.diff(numbers.astype(float))
         even = len(gaps) > 1 and gaps.all() and np.mean(gaps == np.median(gaps)) > 0.7
         if even and str(label) not in taken and parse_numbers(numbers, str(label)):

@@ -5,6 +5,7 @@ import os
 import re
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO
 from zipfile import BadZipFile
 
@@ -24,8 +25,10 @@ ARRAYS = (".npy", ".npz")
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _UNREAD = (".xls", ".xlsb", ".ods", ".pkl", ".pickle", ".json", ".zip", ".xz", ".h5", ".feather")
 # What the libraries raise on a damaged file.
-_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, SyntaxError, RuntimeError)
-_DAMAGE += (MemoryError, OverflowError, csv.Error, BadZipFile, zlib.error, pa.ArrowException)
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, LookupError, TypeError, SyntaxError, RuntimeError),
+    *(MemoryError, OverflowError, TokenError, csv.Error, BadZipFile, zlib.error, pa.ArrowException),
+)
 
 
 def read_cells(
@@ -47,7 +50,7 @@ def read_cells(
             if suffix in (".parquet", ".pq"):
                 parquet = pyarrow.parquet.ParquetFile(file)
                 _check_parquet([parquet.metadata], size)
-                return parquet.read(use_pandas_metadata=True).to_pandas(), True
+                return _as_frame(parquet.read(use_pandas_metadata=True)), True
             if suffix in (".xlsx", ".xlsm"):
                 return read_workbook(file, sheet, dialect.header, notes), True
             if suffix in ARRAYS:
@@ -80,7 +83,12 @@ def _read_parquet_folder(path: Path) -> pd.DataFrame:
         raise CarnetError(f"{path} is a folder with no Parquet files. Give the name of a file.")
     size = sum(map(os.path.getsize, parts.files))
     _check_parquet([part.metadata for part in parts.fragments], size)
-    return parts.read(use_pandas_metadata=True).to_pandas()
+    return _as_frame(parts.read(use_pandas_metadata=True))
+
+
+def _as_frame(table: pa.Table) -> pd.DataFrame:
+    table.validate(full=True)
+    return table.to_pandas()
 
 
 def _check_parquet(parts: list[pyarrow.parquet.FileMetaData], size: int) -> None:

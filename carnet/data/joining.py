@@ -9,7 +9,7 @@ import pandas as pd
 
 from carnet.data.text.cells import as_numbers, column_cells, mostly, sample
 from carnet.data.text.dates import MONTH_NAME, MONTHS
-from carnet.data.text.digits import from_parts, from_weeks
+from carnet.data.text.digits import as_days, from_parts, from_weeks
 
 # For each part of a date: the names of a column of numbers, and the cells that need no name.
 _PARTS = {
@@ -86,8 +86,7 @@ def _from_parts(parts: dict[str, np.ndarray]) -> pd.DatetimeIndex:
     if month is not None and day is not None:
         return from_parts(year=year, month=month, day=day, **clock)
     if "day of year" in parts:
-        days = np.where(np.abs(parts["day of year"]) <= 366, parts["day of year"] - 1, np.nan)
-        return from_parts(year=year, **clock) + pd.to_timedelta(days, "D")
+        return from_parts(year=year, **clock) + as_days(parts["day of year"] - 1)
     if week is not None:
         return from_weeks(year, week)
     return from_parts(year=year, month=3 * parts["quarter"] - 2 if month is None else month)

@@ -103,7 +103,8 @@ def _check_untimed(frame: pd.DataFrame, channels: Collection[str]) -> None:
             f"Time seems to run across the columns: the header holds {header.kind}, such as "
             f"{str(labels[min(header.times)])!r}. Transpose the table, {_NO_TIME}"
         )
-    texts = [frame[label] for label in labels if frame.dtypes[label].kind in "OU"]
+    worded = frame.columns[[dtype.kind in "OU" for dtype in frame.dtypes]]
+    texts = [frame[label] for label in worded if str(label) not in channels]
     if texts and texts[0].name == frame.columns[0] and len(labels) > 12:
         numbered = all(re.fullmatch(r"\D{0,9}\d+", str(label)) for label in labels[-12:])
         named = mostly(re.compile(rf"(?!{NUMBER})\D"), sample(texts[0])) and texts[0].is_unique
@@ -134,14 +135,14 @@ def _runs_on(cells: pd.Index, name: str) -> bool:
     numbers = as_numbers(cells).dropna()
     if 2 * len(numbers) <= len(cells) or numbers.nunique() < 2:
         return False
-    if not (sure := _TIME_NAME.fullmatch(name)):
+    sure, gaps = _TIME_NAME.fullmatch(name), np.diff(np.unique(numbers).astype(float))
+    if parsed := parse_numbers(numbers, name):
+        even = np.mean(np.abs(gaps - np.median(gaps)) <= 0.12 * np.median(gaps)) > 0.6
         moves = np.sign(np.diff(numbers))
-        if abs(moves.sum()) < 0.8 * np.count_nonzero(moves):
-            return False
-    if parse_numbers(numbers, name) is not None:
-        return True
+        in_order = abs(moves.sum()) >= 0.8 * np.count_nonzero(moves)
+        return bool((parsed[1] or even or "date" in name.lower()) if sure else even and in_order)
     gaps = np.diff(np.sort(numbers))
-    return bool(sure) and not (numbers % 1).any() and np.mean(gaps == max(1, np.median(gaps))) > 0.8
+    return bool(sure and not (numbers % 1).any() and np.mean(gaps == max(1, np.median(gaps))) > 0.8)
 
 
 def read_time(

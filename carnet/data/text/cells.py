@@ -25,5 +25,10 @@ def mostly(pattern: re.Pattern[str], cells: list[str]) -> bool:
 
 
 def as_numbers(cells: pd.Index) -> pd.Index:
+    """`cells` as int64 if they all are, and else as floats with NaN for what no time could be."""
+    cells = cells if cells.dtype.kind in "iuf" else cells.astype(object)
     numbers = pd.Index(pd.to_numeric(cells, errors="coerce"))
-    return numbers.astype(np.int64 if numbers.dtype.kind in "iu" and not numbers.hasnans else float)
+    if numbers.dtype.kind in "iu" and not numbers.hasnans:
+        return numbers.astype(np.int64)
+    floats = numbers.to_numpy(float, na_value=np.nan)
+    return pd.Index(np.where(np.abs(floats) < 2.0**63, floats, np.nan), name=cells.name)

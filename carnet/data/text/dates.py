@@ -7,6 +7,7 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from carnet.data.clock import Clock, to_instants
 from carnet.data.steps import find_clock
@@ -62,12 +63,14 @@ _ORDERS = {
 }
 
 
-def parse_iso(cells: pd.Index | pd.Series) -> pd.DatetimeIndex | None:
-    """`cells` as stamps if all are naive ISO 8601, which is the common case and the fastest."""
-    with suppress(pa.ArrowException):
+def _parse_iso(cells: pd.Index) -> pd.DatetimeIndex | None:
+    """`cells` as stamps if all are ISO 8601, naive or in UTC: the common case, and the fastest."""
+    with suppress(pa.ArrowException, OverflowError):
         text = pa.array(cells.array, from_pandas=True)
         if pa.types.is_string(text.type) or pa.types.is_large_string(text.type):
-            return pd.DatetimeIndex(text.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False))
+            zoned = any(pc.all(pc.ends_with(text, end)).as_py() for end in ("Z", "+00:00"))
+            stamps = text.cast(pa.timestamp("us", "UTC" if zoned else None))
+            return pd.DatetimeIndex(stamps.to_pandas())
     return None
 
 
@@ -75,7 +78,7 @@ def parse_text(
     cells: pd.Index, dayfirst: bool | None, clock: Clock | None, notes: list[str]
 ) -> pd.DatetimeIndex:
     """Text, or objects that print as stamps, as stamps, or NaT. A range gives its start."""
-    if (times := parse_iso(cells)) is not None:
+    if (times := _parse_iso(cells)) is not None:
         return times
     codes, distinct = cells.factorize(use_na_sentinel=False)
     text = pd.Series(
@@ -162,8 +165,8 @@ def _parse(dates: pd.Series, formats: tuple[str, ...], parsed: pd.Series) -> pd.
 
 def _time_of_day(parts: pd.DataFrame) -> np.ndarray:
     hour, minute, second = (
-        np.array([float(n.replace(",", ".")) if isinstance(n, str) else 0 for n in parts[name]])
-        for name in ("hour", "minute", "second")
+        np.array([*(float(number.replace(",", ".")) for number in numbers), 0])[codes]
+        for codes, numbers in (parts[name].factorize() for name in ("hour", "minute", "second"))
     )
     hour = np.where(parts["half"].notna(), hour % 12 + 12 * (parts["half"] == "p"), hour)
     elapsed = np.round((3600 * hour + 60 * minute + second) * 1e6).astype("m8[us]")

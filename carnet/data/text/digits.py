@@ -51,16 +51,24 @@ def parse_numbers(numbers: pd.Index, name: str) -> tuple[pd.DatetimeIndex, str] 
 def from_parts(**parts: np.ndarray) -> pd.DatetimeIndex:
     """Stamps from a year and any of month, day, hour, minute and second."""
     table = pd.DataFrame({"month": 1, "day": 1, **parts})
-    known = table.notna().all(axis=1) & (table.abs() < 10_000).all(axis=1)
-    return pd.DatetimeIndex(pd.to_datetime(table[known], errors="coerce").reindex(table.index))
+    known = table.notna().all(axis=1) & (table.abs() < 100).drop(columns="year").all(axis=1)
+    known &= table["year"].between(1000, 9998)
+    return pd.DatetimeIndex(
+        pd.to_datetime(table[known], errors="coerce").reindex(table.index)
+    ).as_unit("us")
+
+
+def as_days(days: np.ndarray) -> np.ndarray:
+    """Lengths of time of at most two years, with NaT for any other."""
+    return np.where(np.abs(days) < 732, days, np.nan).astype("m8[D]")
 
 
 def from_weeks(years: np.ndarray, weeks: np.ndarray) -> pd.DatetimeIndex:
     """The first day of each week: Monday as in ISO 8601, or Sunday if only that has a week 53."""
     fourth = from_parts(year=years, day=np.full(len(years), 4))
     for early in (0, 1):
-        starts = fourth + pd.to_timedelta(7 * (weeks - 1) - (fourth.day_of_week + early) % 7, "D")
-        if not (wrong := starts.notna() & ((starts + pd.Timedelta(days=3)).year != years)).any():
+        starts = fourth + as_days(7 * (weeks - 1) - (fourth.day_of_week + early) % 7)
+        if not (wrong := starts.notna() & ((starts + np.timedelta64(3, "D")).year != years)).any():
             return starts
     raise CarnetError(
         f"{years[wrong][0]:.0f} has no week {weeks[wrong][0]:.0f} in the usual calendars. "

@@ -32,7 +32,7 @@ def read_header(rows: list[list[str]], line: int | None, notes: list[str]) -> tu
         if start < 0:
             raise CarnetError(f"The file has no rows below line {line}. Set header to less.")
     names, used = ([], []) if at is None else ([cell.strip() for cell in rows[at]], [at])
-    if line is None and at is not None:
+    if line is None and at is not None and len({*names[1:], ""}) < len(names):
         names, used = _stacked(rows[: start + 1], at) or (names, used)
     if skipped := [row for i, row in enumerate(rows[:start]) if i not in used and any(row)]:
         first = " ".join(skipped[0]).strip()[:40]
@@ -80,10 +80,12 @@ def name_columns(cells: pd.DataFrame, names: list[str], notes: list[str]) -> pd.
     if width > cells.shape[1]:
         cells = cells.reindex(columns=range(width))
     given = names + [""] * (width - len(names))
-    keep = []
+    keep, used = [], cells.notna().any().to_numpy() if "" in given[1:] else np.ones(width, bool)
     for i, name in enumerate(given):
         if re.search(r"[^\s,;]", name):
             keep.append(i)
+            continue
+        if not used[i]:
             continue
         text = cells[i].astype("string").str.strip(" \t,;").fillna("")
         if names and i >= len(names) and (beyond := text.str.fullmatch(r"-?[\d.,]+")).any():

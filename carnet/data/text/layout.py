@@ -65,7 +65,7 @@ def find_separator(lines: Sequence[str]) -> str:
 def plain_columns(rows: Sequence[Sequence[str]], separator: str) -> list[int]:
     """The columns of `rows` with plain numbers alone, provided that no point groups thousands."""
     cells = [cell for row in rows for cell in row]
-    if any("," in cell for cell in cells):
+    if "," in "".join(cells):
         return []
     if separator != "," and not any(map(_POINTED.fullmatch, cells)):
         return []
@@ -100,8 +100,8 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
     start = next((i for i, row in enumerate(kinds) if is_data(row)), None)
     if start is None:
         raise CarnetError(
-            f"Found no table: the file has no row of numbers in {counted(len(rows), 'line')} at its "
-            "top. Check that it has data, or set separator, header or encoding."
+            f"Found no table: no row of numbers is in the first {counted(len(rows), 'line')}. "
+            "Check that it has data, or set separator, header or encoding."
         )
     if not dates and time_header(rows[start]) and start + 1 < len(rows):
         below = next((i for i in range(start + 1, len(rows)) if any(rows[i])), start)

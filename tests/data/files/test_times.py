@@ -114,6 +114,12 @@ def test_columns_that_are_not_the_time(read):
     assert frame.to_dict("list") == {"response time": measured.tolist()}
 
 
+@pytest.mark.parametrize("name", ["time", "cases to date"])
+def test_measurements_are_not_day_numbers(read, name):
+    measured = 30_000 + np.random.default_rng(0).integers(1, 400, 72).cumsum()
+    assert read(pd.DataFrame({name: measured, "b": 1.5}))[name].tolist() == measured.tolist()
+
+
 def test_a_week_that_no_calendar_has_is_refused(read):
     with pytest.raises(CarnetError, match="2022 has no week 53"):
         read("year,week,a\n2022,52,1\n2022,53,2\n2023,1,3\n")
