@@ -44,14 +44,6 @@ PORTABLE void each_thread(Step step) {
 #endif
 }
 
-PORTABLE void atomic_min(int* target, int value) {
-#ifdef __CUDA_ARCH__
-  atomicMin(target, value);
-#else
-  if (value < *target) *target = value;
-#endif
-}
-
 template <class Kernel>
 __global__ void __launch_bounds__(kThreads) on_card(const Kernel kernel) {
   __shared__ typename Kernel::Shared shared;

@@ -60,15 +60,6 @@ EXPORT int carnet_sample_backward(const Call* call, const void* d_core, const in
   });
 }
 
-EXPORT int carnet_sample_backward_slots(const Call* call, const void* d_core, const int* picks,
-                                        void* d_theta, int* slots) {
-  return with_type(*call, [&](auto type) {
-    using T = decltype(type);
-    return launch(*call, SlotGradient<T>{call->batch, call->channels, call->features,
-                                         (const T*)d_core, picks, (T*)d_theta, slots});
-  });
-}
-
 EXPORT int carnet_expect_backward(const Call* call, const void* d_core, const void* theta,
                                   const float* core, const float* score, void* d_theta) {
   return with_type_and_width(*call, theta, [&](auto type, auto width) {
@@ -104,7 +95,7 @@ EXPORT int carnet_noise(const Call* call, const Noise* noise, int* bits, float* 
 EXPORT int carnet_probe(int64_t device) {
   cudaFuncAttributes attributes;
   if (cudaSetDevice(int(device)) == cudaSuccess) {
-    cudaFuncGetAttributes(&attributes, on_card<SlotGradient<float>>);
+    cudaFuncGetAttributes(&attributes, on_card<Fill<SampleGradient<float>, float, 1>>);
   }
   return cudaGetLastError();
 }

@@ -1,97 +1,109 @@
-"""The input of core aggregation, GELU([Z·Pᵀ + p, X]), with the cycle gathered in the loads."""
+"""Back through the first product of core aggregation, whose input is GELU([Z', X])."""
 
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from carnet.kernels.cycle import Cycle, cycle_rows, gathered, sample_and_channel
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import kernel, tl
-from carnet.kernels.linear import Activation, activate_twin, allocate
-from carnet.kernels.product import (
-    gelu,
-    grid_for,
-    lanes,
-    load_vector,
-    locate,
-    store_tile,
-    strided,
-    weighted,
-)
+from carnet.kernels.language import begin, kernel, tl
+from carnet.kernels.linear import activate, activate_twin, rows_of
+from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments, mask_twin
+from carnet.kernels.product import grid_for, lanes, locate, store_tile, weighted
 from carnet.kernels.tiles import tile_for
 
 
-def _twin(cycle: Cycle, weight: Tensor, bias: Tensor, x: Tensor | None, keep: bool) -> Activation:
-    """[rows, 2d] for the rows of `cycle`, picked ones taken from `x` [B·C, d] as well.
+def _twin(
+    d_out: Tensor,
+    weight: Tensor,
+    projected: Tensor,
+    x: Tensor,
+    d_x: Tensor,
+    index: Tensor | None,
+    dropout: Dropout | None,
+) -> Tensor:
+    """Return the gradient of `projected`, which is Z', and add that of `x` to `d_x` [B·C, d].
 
-    Without `x` it is the cycle's half alone.
+    `weight` is [d, 2d]. With `index`, row m belongs to row `index[m]` of `d_x`: no number is there
+    twice, and -1 marks a row of `d_out` that is zero. `dropout` is that of `d_x`'s rows.
     """
-    if x is None:
-        total = F.linear(cycle.dense, weight, bias.to(weight.dtype))
+    of_cycle, own = weight.chunk(2, 1)
+    share = activate_twin(d_out @ own, False, False, x).out
+    if index is None:
+        d_x += drop_twin(share, dropout)
     else:
-        total = x.new_empty(cycle.shape[0], 2 * len(weight))
-        torch.addmm(bias.to(x.dtype), cycle.dense, weight.T, out=total[:, : len(weight)])
-        total[:, len(weight) :] = x if cycle.picks is None else x.index_select(0, cycle.rows())
-    return activate_twin(total, True, keep, None)
+        rows = index.clamp(min=0).long()
+        if dropout:
+            share.mul_(mask_twin(d_x, dropout).index_select(0, rows)).mul_(dropout.boost)
+        d_x.index_add_(0, rows, share)
+    return activate_twin(d_out @ of_cycle, False, False, projected).out
 
 
 @kernel
-def _condition(
+def _condition_backward(
+    d_out: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    projected: tl.tensor,
     x: tl.tensor,
-    out: tl.tensor,
-    before: tl.tensor,
+    d_x: tl.tensor,
+    index: tl.tensor,
+    d_projected: tl.tensor,
     rows: tl.tensor,
-    table: tl.tensor,
-    phase: tl.tensor,
-    picks: tl.tensor,
     channels: tl.tensor,
-    SLOTS: tl.constexpr,
-    W: tl.constexpr,
-    N: tl.constexpr,
-    T: tl.constexpr,
-    STRIDE: tl.constexpr,
+    state: tl.tensor,
+    site: tl.tensor,
+    first_sample: tl.tensor,
+    first_channel: tl.tensor,
+    THRESHOLD: tl.constexpr,
+    BOOST: tl.constexpr,
+    D: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = weight.dtype.element_ty
-    row, column = locate(N, BM, BN)
-    z = cycle_rows(row, rows, table, phase, picks, channels, SLOTS, W)
-    half = weighted(gathered, z, lanes(weight, column, N, T, 1), T, BK)
-    half += load_vector(bias, column, N)
-    if before is not None:
-        store_tile(before, STRIDE, row, rows, column, N, half)
-    store_tile(out, STRIDE, row, rows, column, N, gelu(half, DTYPE))
-    if x is not None:
-        sample, channel = sample_and_channel(row, rows, picks, channels, SLOTS)
-        start = x + (sample.to(tl.int64) * channels + channel) * N
-        half = strided((start, row < rows, 1), column, N).to(tl.float32)
-        if before is not None:
-            store_tile(before + N, STRIDE, row, rows, column, N, half)
-        store_tile(out + N, STRIDE, row, rows, column, N, gelu(half, DTYPE))
+    begin()
+    DTYPE: tl.constexpr = d_out.dtype.element_ty
+    row, column = locate(D, BM, BN)
+    half = tl.program_id(1)
+    right = lanes(weight + half * D, column, D, 1, 2 * D)
+    total = weighted(lanes(d_out, row, rows, D, 1), right, D, BK)
+    slope_at = tl.where(half == 0, projected, x)
+    total = activate(total, None, slope_at, row, rows, column, D, False, DTYPE)
+    if half == 0:
+        store_tile(d_projected, D, row, rows, column, D, total)
+    else:
+        start, live, _ = rows_of(d_x, index, row, rows, D)
+        if index is not None:
+            row = tl.load(index + row, live, 0)
+        total = drop(
+            total, row, column, channels, state, site, first_sample, first_channel, THRESHOLD, BOOST
+        )
+        at, inside = start[:, None] + column[None, :], live[:, None] & (column < D)[None, :]
+        tl.store(at, (tl.load(at, inside).to(tl.float32) + total).to(DTYPE), inside)
 
 
 def _launcher(
-    cycle: Cycle, weight: Tensor, bias: Tensor, x: Tensor | None, keep: bool
-) -> Activation:
-    (rows, steps), width = cycle.shape, len(weight)
-    result = allocate(weight, rows, width if x is None else 2 * width, keep)
-    tile = tile_for("gathering", rows, weight.dtype, width, steps)
+    d_out: Tensor,
+    weight: Tensor,
+    projected: Tensor,
+    x: Tensor,
+    d_x: Tensor,
+    index: Tensor | None,
+    dropout: Dropout | None,
+) -> Tensor:
+    rows, width = d_out.shape
+    d_projected = torch.empty_like(d_out)
+    tile = tile_for("backward", rows, d_out.dtype, width, width)
     launch(
-        _condition,
-        grid_for(tile, rows, width),
-        *(weight, bias, x, *result, rows),
-        **cycle.arguments(),
-        N=width,
-        T=steps,
-        STRIDE=result.out.shape[1],
+        _condition_backward,
+        (*grid_for(tile, rows, width), 2),
+        *(d_out, weight, projected, x, d_x, index, d_projected, rows),
+        channels=dropout.channels if dropout else None,
+        **dropout_arguments(dropout),
+        D=width,
         **tile._asdict(),
     )
-    return result
+    return d_projected
 
 
-condition = Operation(_launcher, _twin)
+condition_backward = Operation(_launcher, _twin)

@@ -1,20 +1,24 @@
-"""Two linear maps with nothing between them as one: A·(P·z + p) + a = (A·P)·z + (A·p + a)."""
+"""Two linear maps with nothing between them as one: A·(P·z + p) + a = (A·P)·z + (A·p + a).
+
+One launch folds the pairs of several layers, which have equal sizes and strides.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import cdiv, jit, kernel, tl
+from carnet.kernels.language import begin, cdiv, jit, kernel, tl
 from carnet.kernels.product import (
-    grid_for,
+    add_product,
+    chosen,
     lanes,
     load_tile,
     load_vector,
-    locate,
     multiply,
     store_tile,
     strided,
@@ -29,23 +33,17 @@ class Affine(NamedTuple):
     weight: Tensor
     bias: Tensor
 
-    @property
-    def device(self) -> torch.device:
-        return self.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.weight.dtype
-
     def inputs(self, start: int, stop: int | None = None) -> Affine:
         """The map of just those inputs, as a view."""
         return Affine(self.weight[:, start:stop], self.bias)
 
 
-def _twin(outer: Affine, inner: Affine) -> Affine:
-    """`outer` [d, d] after contiguous `inner` [d, T]."""
-    bias = torch.addmv(outer.bias, outer.weight.to(outer.bias.dtype), inner.bias)
-    return Affine(outer.weight @ inner.weight, bias)
+def _twin(like: Tensor, outers: Sequence[Affine], inners: Sequence[Affine]) -> list[Affine]:
+    """Each outer map [d, d] after its contiguous inner one [d, T], in the dtype of `like`."""
+    return [
+        Affine(weight @ inner.weight, torch.addmv(bias, weight.to(bias.dtype), inner.bias))
+        for (weight, bias), inner in zip(outers, inners, strict=True)
+    ]
 
 
 @jit
@@ -61,12 +59,13 @@ def _times_vector(
 
 @kernel
 def _fold(
-    outer: tl.tensor,
-    outer_bias: tl.tensor,
-    inner: tl.tensor,
-    inner_bias: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    outers: tl.tuple,
+    outer_biases: tl.tuple,
+    inners: tl.tuple,
+    inner_biases: tl.tuple,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    PAIRS: tl.constexpr,
     D: tl.constexpr,
     T: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -74,56 +73,72 @@ def _fold(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    row, step = locate(T, BM, BN)
-    left = lanes(outer, row, D, STRIDE, 1)
-    store_tile(
-        weight, T, row, D, step, T, weighted(strided, left, lanes(inner, step, T, 1, T), D, BK)
-    )
-    if tl.min(step) == 0:
-        total = tl.load(outer_bias + row, row < D) + _times_vector(left, inner_bias, D, BK)
-        tl.store(bias + row, total, row < D)
+    begin()
+    row, step = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(2) * BN + tl.arange(0, BN)
+    left = lanes(chosen(outers, PAIRS), row, D, STRIDE, 1)
+    total = weighted(left, lanes(chosen(inners, PAIRS), step, T, 1, T), D, BK)
+    store_tile(chosen(weights, PAIRS), T, row, D, step, T, total)
+    if tl.program_id(2) == 0:
+        bias = tl.load(chosen(outer_biases, PAIRS) + row, row < D)
+        bias += _times_vector(left, chosen(inner_biases, PAIRS), D, BK)
+        tl.store(chosen(biases, PAIRS) + row, bias, row < D)
 
 
-def _launcher(outer: Affine, inner: Affine) -> Affine:
-    width, steps = inner.weight.shape
-    result = Affine(torch.empty_like(inner.weight), torch.empty_like(inner.bias))
-    tile = tile_for("product", width, inner.dtype, steps, width)
+def _fields(*groups: Sequence[Affine]) -> list[tuple[Tensor, ...]]:
+    """The weights and then the biases of each group."""
+    return [field for group in groups for field in zip(*group, strict=True)]
+
+
+def _launcher(like: Tensor, outers: Sequence[Affine], inners: Sequence[Affine]) -> list[Affine]:
+    width, steps = inners[0].weight.shape
+    results = [Affine(*map(torch.empty_like, inner)) for inner in inners]
+    tile = tile_for("product", width, like.dtype, steps, width)
     launch(
         _fold,
-        grid_for(tile, width, steps),
-        *(*outer, *inner, *result, width, steps, outer.weight.stride(0)),
+        (len(inners), cdiv(width, tile.BM), cdiv(steps, tile.BN)),
+        *_fields(outers, inners, results),
+        *(tuple(range(len(inners))), width, steps, outers[0].weight.stride(0)),
         **tile._asdict(),
     )
-    return result
+    return results
 
 
 fold = Operation(_launcher, _twin)
 
 
-def _backward_twin(
-    outer: Affine, inner: Affine, d_folded: Tensor, d_outer: Affine, d_inner: Affine
-) -> None:
-    """Write `d_outer.weight` and add to `d_inner`.
+class FoldGradient(NamedTuple):
+    """Write `d_outer.weight` and add to `d_inner`, from the folded weight's gradient [d, T].
 
-    `d_folded` [d, T] is the gradient of the folded weight. That of the folded bias is the outer
-    bias's, and is already in `d_outer.bias`.
+    That of the folded bias is the outer bias's, and is already in `d_outer.bias`.
     """
-    d_folded = d_folded.to(outer.dtype)
-    d_outer.weight.copy_(d_folded @ inner.weight.T).addr_(d_outer.bias, inner.bias)
-    d_inner.weight.add_(outer.weight.T @ d_folded)
-    d_inner.bias.addmv_(outer.weight.T.to(inner.bias.dtype), d_outer.bias)
+
+    outer: Affine
+    inner: Affine
+    d_outer: Affine
+    d_inner: Affine
+    d_folded: Tensor
+
+
+def _backward_twin(like: Tensor, jobs: Sequence[FoldGradient]) -> None:
+    """Do `jobs`, whose weights have the dtype of `like`."""
+    for outer, inner, d_outer, d_inner, d_folded in jobs:
+        d_folded = d_folded.to(like.dtype)
+        d_outer.weight.copy_(d_folded @ inner.weight.T).addr_(d_outer.bias, inner.bias)
+        d_inner.weight.add_(outer.weight.T @ d_folded)
+        d_inner.bias.addmv_(outer.weight.T.to(inner.bias.dtype), d_outer.bias)
 
 
 @kernel
 def _fold_backward(
-    outer: tl.tensor,
-    inner: tl.tensor,
-    inner_bias: tl.tensor,
-    d_folded: tl.tensor,
-    d_outer: tl.tensor,
-    d_outer_bias: tl.tensor,
-    d_inner: tl.tensor,
-    d_inner_bias: tl.tensor,
+    outers: tl.tuple,
+    inners: tl.tuple,
+    inner_biases: tl.tuple,
+    d_outers: tl.tuple,
+    d_outer_biases: tl.tuple,
+    d_inners: tl.tuple,
+    d_inner_biases: tl.tuple,
+    d_foldeds: tl.tuple,
+    PAIRS: tl.constexpr,
     D: tl.constexpr,
     T: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -132,37 +147,43 @@ def _fold_backward(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    begin()
     # The grid's columns are those of d_outer [D, D] and then those of d_inner [D, T].
+    DTYPE: tl.constexpr = outers[0].dtype.element_ty
     OUTER_TILES: tl.constexpr = (D + BN - 1) // BN
-    row = tl.program_id(0) * BM + tl.arange(0, BM)
-    if tl.program_id(1) < OUTER_TILES:
-        column = tl.program_id(1) * BN + tl.arange(0, BN)
-        left = lanes(d_folded, row, D, T, 1)
-        total = weighted(strided, left, lanes(inner, column, D, T, 1), T, BK)
-        total += tl.trans(load_vector(d_outer_bias, row, D)) * load_vector(inner_bias, column, D)
-        store_tile(d_outer, D_STRIDE, row, D, column, D, total)
+    d_folded, d_outer_bias = chosen(d_foldeds, PAIRS), chosen(d_outer_biases, PAIRS)
+    row = tl.program_id(1) * BM + tl.arange(0, BM)
+    if tl.program_id(2) < OUTER_TILES:
+        column = tl.program_id(2) * BN + tl.arange(0, BN)
+        inner = lanes(chosen(inners, PAIRS), column, D, T, 1)
+        total = tl.trans(load_vector(d_outer_bias, row, D))
+        total *= load_vector(chosen(inner_biases, PAIRS), column, D)
+        for first in tl.range(0, T, BK, num_stages=1):  # the left operand is cast
+            depth = first + tl.arange(0, BK)
+            left = load_tile(d_folded, T, row, D, depth, T)
+            total = add_product(total, left, strided(inner, depth, T), DTYPE)
+        store_tile(chosen(d_outers, PAIRS), D_STRIDE, row, D, column, D, total)
     else:
-        step = (tl.program_id(1) - OUTER_TILES) * BN + tl.arange(0, BN)
-        turned, right = lanes(outer, row, D, 1, STRIDE), lanes(d_folded, step, T, 1, T)
+        step = (tl.program_id(2) - OUTER_TILES) * BN + tl.arange(0, BN)
+        turned, d_inner = lanes(chosen(outers, PAIRS), row, D, 1, STRIDE), chosen(d_inners, PAIRS)
         total = load_tile(d_inner, T, row, D, step, T)
-        total = multiply(total, strided, turned, strided, right, 0, D, BK, outer.dtype.element_ty)
+        total = multiply(total, turned, strided, lanes(d_folded, step, T, 1, T), 0, D, BK, DTYPE)
         store_tile(d_inner, T, row, D, step, T, total)
-        if tl.program_id(1) == OUTER_TILES:
-            d_bias = tl.load(d_inner_bias + row, row < D)
-            d_bias += _times_vector(turned, d_outer_bias, D, BK)
-            tl.store(d_inner_bias + row, d_bias, row < D)
+        if tl.program_id(2) == OUTER_TILES:
+            at = chosen(d_inner_biases, PAIRS) + row
+            tl.store(at, tl.load(at, row < D) + _times_vector(turned, d_outer_bias, D, BK), row < D)
 
 
-def _backward_launcher(
-    outer: Affine, inner: Affine, d_folded: Tensor, d_outer: Affine, d_inner: Affine
-) -> None:
-    width, steps = inner.weight.shape
-    tile = tile_for("product", width, inner.dtype, width, width)
+def _backward_launcher(like: Tensor, jobs: Sequence[FoldGradient]) -> None:
+    outers, inners, d_outers, d_inners, d_foldeds = zip(*jobs, strict=True)
+    width, steps = inners[0].weight.shape
+    tile = tile_for("product", width, like.dtype, width, width)
     launch(
         _fold_backward,
-        (cdiv(width, tile.BM), cdiv(width, tile.BN) + cdiv(steps, tile.BN)),
-        *(outer.weight, *inner, d_folded, *d_outer, *d_inner),
-        *(width, steps, outer.weight.stride(0), d_outer.weight.stride(0)),
+        (len(jobs), cdiv(width, tile.BM), cdiv(width, tile.BN) + cdiv(steps, tile.BN)),
+        *(tuple(outer.weight for outer in outers), *_fields(inners, d_outers, d_inners), d_foldeds),
+        *(tuple(range(len(jobs))), width, steps),
+        *(outers[0].weight.stride(0), d_outers[0].weight.stride(0)),
         **tile._asdict(),
     )
 

@@ -1,6 +1,7 @@
 """Triton where it is installed, and inert decorators where it is not, so the twins still import."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,17 @@ try:
 except ImportError:
     triton = tl = None
 
-__all__ = ["cdiv", "jit", "kernel", "power_of_two", "tl", "triton"]
+__all__ = ["DEPENDENT", "begin", "cdiv", "jit", "kernel", "power_of_two", "tl", "triton"]
+
+# Programmatic dependent launch (sm_90 and later) starts a kernel while the one before it ends.
+# It is off unless asked for, because no card has yet shown it to be right.
+DEPENDENT = os.environ.get("CARNET_DEPENDENT_LAUNCH") == "1"
+_DEPENDENT = tl.constexpr(DEPENDENT) if triton else None
 
 # Triton compiles a variant for each integer that is 1 or a multiple of 16. These arguments follow
 # the batch size or the channel count, which must not cost a compilation.
 VARYING = {
-    *("rows", "batch", "channels", "splits", "size"),
+    *("rows", "batch", "channels", "splits", "each", "steps", "size"),
     *("site", "first_sample", "first_channel"),
     *("sample_stride", "step_stride", "channel_stride"),
 }
@@ -30,6 +36,14 @@ def kernel(function: Callable[..., None]) -> Any:
     """Mark a function that `dispatch.launch` starts."""
     varying = [name for name in inspect.signature(function).parameters if name in VARYING]
     return triton.jit(function, do_not_specialize=varying) if triton else function
+
+
+@jit
+def begin() -> None:
+    """Every kernel's first statement. Under dependent launch, a load before it would be a race."""
+    if _DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 def cdiv(a: int, b: int) -> int:

@@ -1,11 +1,13 @@
-"""A product with everything that may follow it fused in. It serves both passes.
+"""A sum of products with everything that may follow it fused in. It serves both passes.
 
-Backward, the weight is a transposed view, `add` and `lookup` bring in the other branches'
-gradients, and `slope_at` applies the derivative of the GELU before.
+Several terms stand for a concatenated input that is never built. Backward, the weights are
+transposed views, `add` brings in the residual's gradient, and `slope_at` applies the derivative of
+the GELU before.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,10 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import jit, kernel, tl
+from carnet.kernels.language import begin, jit, kernel, tl
 from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments
 from carnet.kernels.product import (
-    activated,
     gelu,
     gelu_slope,
     grid_for,
@@ -24,22 +25,30 @@ from carnet.kernels.product import (
     load_tile,
     load_vector,
     locate,
+    multiply,
     store_tile,
     strided,
-    weighted,
 )
-from carnet.kernels.tiles import tile_for
+from carnet.kernels.tiles import cut, tile_for
+
+
+class Term(NamedTuple):
+    """A further product `x` · `weight`ᵀ, whose row m comes from row `rows[m]` of `x`.
+
+    A row number of -1 adds nothing. Without `rows`, `x` has one row for each of the result's, or
+    one for each sample.
+    """
+
+    x: Tensor
+    weight: Tensor
+    rows: Tensor | None = None
 
 
 class Lookup(NamedTuple):
-    """Row m gains `table[rows[m]]`, or `table[m]` without `rows`.
-
-    With `sparse`, a row number may be -1, which adds nothing.
-    """
+    """Row m gains `table[rows[m]]`, or `table[m]` without `rows`."""
 
     table: Tensor
-    rows: Tensor | None
-    sparse: bool = False
+    rows: Tensor | None = None
 
 
 class Activation(NamedTuple):
@@ -47,17 +56,6 @@ class Activation(NamedTuple):
 
     out: Tensor
     before: Tensor | None
-
-
-def _add_lookup(total: Tensor, lookup: Lookup | None) -> Tensor:
-    if lookup is None:
-        return total
-    if lookup.rows is None:
-        return total.add_(lookup.table)
-    if not lookup.sparse:
-        return total.add_(lookup.table.index_select(0, lookup.rows))
-    found = (lookup.rows >= 0).to(total.dtype)[:, None]
-    return total.addcmul_(lookup.table.index_select(0, lookup.rows.clamp(min=0)), found)
 
 
 def activate_twin(total: Tensor, gelu: bool, keep: bool, slope_at: Tensor | None) -> Activation:
@@ -69,14 +67,24 @@ def activate_twin(total: Tensor, gelu: bool, keep: bool, slope_at: Tensor | None
     return Activation(torch.ops.aten.gelu_(total) if gelu else total, None)
 
 
+def _add_term(total: Tensor, term: Term) -> None:
+    """A row that serves many is multiplied once."""
+    x, weight, rows = term
+    if rows is not None:
+        total += F.pad(x @ weight.T, (0, 0, 1, 0)).index_select(0, rows + 1)
+    elif len(x) == len(total) and x.dtype == total.dtype:
+        total.addmm_(x, weight.T)
+    else:
+        total.view(len(x), -1, len(weight)).add_((x @ weight.T)[:, None])
+
+
 def _twin(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    gelu_input: bool = False,
-    add: Tensor | None = None,
-    lookup: Lookup | None = None,
+    terms: Sequence[Term] = (),
+    add: Lookup | None = None,
     gelu: bool = False,
     keep: bool = False,
     slope_at: Tensor | None = None,
@@ -85,34 +93,30 @@ def _twin(
 ) -> Activation:
     """x [rows, K] · weight [N, K]ᵀ, then the options in the order of the signature.
 
-    `keep` goes with `gelu` and returns its input too. The result has `dtype`, or that of `x`.
-    Every matrix but `weight` has contiguous rows.
+    `keep` goes with `gelu` and returns its input too. The result and `add` have `dtype`, or that
+    of `x`. Every matrix but the weights is contiguous.
     """
-    x = F.gelu(x) if gelu_input else x
-    if lookup and lookup.rows is not None and not lookup.sparse and bias is dtype is None:
-        total, lookup = lookup.table.index_select(0, lookup.rows).addmm_(x, weight.T), None
-    else:
+    if add is None:
         total = F.linear(x, weight, None if bias is None else bias.to(x.dtype)).to(dtype or x.dtype)
-    if add is not None:
-        total += add
-    out, before = activate_twin(_add_lookup(total, lookup), gelu, keep, slope_at)
+    else:
+        total = add.table.clone() if add.rows is None else add.table.index_select(0, add.rows)
+        _add_term(total if bias is None else total.add_(bias), Term(x, weight))
+    for term in terms:
+        _add_term(total, term)
+    out, before = activate_twin(total, gelu, keep, slope_at)
     return Activation(drop_twin(out, dropout), before)
 
 
 @jit
-def looked_up(
-    table: tl.tensor,
-    index: tl.tensor,
-    STRIDE: tl.constexpr,
-    row: tl.tensor,
-    rows: tl.tensor,
-    column: tl.tensor,
-    N: tl.constexpr,
-) -> tl.tensor:
-    found = tl.where(row < rows, row, -1)
+def rows_of(
+    base: tl.tensor, index: tl.tensor, row: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """`lanes` for the rows `index[row]` of a contiguous matrix, or `row` without `index`."""
+    live = row < rows
     if index is not None:
-        found = tl.load(index + row, row < rows, -1)
-    return strided((table + found.to(tl.int64) * STRIDE, found >= 0, 1), column, N).to(tl.float32)
+        row = tl.load(index + row, live, -1)
+        live = row >= 0
+    return base + row.to(tl.int64) * WIDTH, live, 1
 
 
 @jit
@@ -138,16 +142,17 @@ def activate(
 
 @kernel
 def _linear(
-    x: tl.tensor,
-    weight: tl.tensor,
+    xs: tl.tuple,
+    weights: tl.tuple,
+    indices: tl.tuple,
     bias: tl.tensor,
-    add: tl.tensor,
     table: tl.tensor,
     index: tl.tensor,
     slope_at: tl.tensor,
     out: tl.tensor,
     before: tl.tensor,
     rows: tl.tensor,
+    each: tl.tensor,
     channels: tl.tensor,
     state: tl.tensor,
     site: tl.tensor,
@@ -156,39 +161,36 @@ def _linear(
     THRESHOLD: tl.constexpr,
     BOOST: tl.constexpr,
     N: tl.constexpr,
-    K: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    N_STRIDE: tl.constexpr,
-    K_STRIDE: tl.constexpr,
-    ADD_STRIDE: tl.constexpr,
-    TABLE_STRIDE: tl.constexpr,
-    GELU_INPUT: tl.constexpr,
+    KS: tl.constexpr,
+    BKS: tl.constexpr,
+    N_STRIDES: tl.constexpr,
+    K_STRIDES: tl.constexpr,
+    BY_SAMPLE: tl.constexpr,
     GELU: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    begin()
+    DTYPE: tl.constexpr = xs[0].dtype.element_ty
     row, column = locate(N, BM, BN)
-    left, right = lanes(x, row, rows, X_STRIDE, 1), lanes(weight, column, N, N_STRIDE, K_STRIDE)
-    if GELU_INPUT:
-        total = weighted(activated, left, right, K, BK)
-    else:
-        total = weighted(strided, left, right, K, BK)
+    total = tl.zeros((BM, BN), tl.float32)
+    for i in tl.static_range(len(xs)):
+        if BY_SAMPLE[i]:
+            left = rows_of(xs[i], None, row // each, rows // each, KS[i])
+        else:
+            left = rows_of(xs[i], indices[i], row, rows, KS[i])
+        right = lanes(weights[i], column, N, N_STRIDES[i], K_STRIDES[i])
+        total = multiply(total, left, strided, right, 0, KS[i], BKS[i], DTYPE)
     if bias is not None:
         total += load_vector(bias, column, N)
-    if add is not None:
-        total += load_tile(add, ADD_STRIDE, row, rows, column, N)
     if table is not None:
-        total += looked_up(table, index, TABLE_STRIDE, row, rows, column, N)
-    total = activate(total, before, slope_at, row, rows, column, N, GELU, x.dtype.element_ty)
+        total += strided(rows_of(table, index, row, rows, N), column, N).to(tl.float32)
+    total = activate(total, before, slope_at, row, rows, column, N, GELU, DTYPE)
     total = drop(
         total, row, column, channels, state, site, first_sample, first_channel, THRESHOLD, BOOST
     )
     store_tile(out, N, row, rows, column, N, total)
-
-
-def allocate(like: Tensor, rows: int, width: int, keep: bool) -> Activation:
-    return Activation(like.new_empty(rows, width), like.new_empty(rows, width) if keep else None)
 
 
 def _launcher(
@@ -196,34 +198,35 @@ def _launcher(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    gelu_input: bool = False,
-    add: Tensor | None = None,
-    lookup: Lookup | None = None,
+    terms: Sequence[Term] = (),
+    add: Lookup | None = None,
     gelu: bool = False,
     keep: bool = False,
     slope_at: Tensor | None = None,
     dropout: Dropout | None = None,
     dtype: torch.dtype | None = None,
 ) -> Activation:
-    rows, (width, depth) = len(x), weight.shape
-    result = allocate(x.new_empty(0, dtype=dtype) if dtype else x, rows, width, keep)
-    table, index = lookup[:2] if lookup else (None, None)
-    tile = tile_for("product", rows, x.dtype, width, depth)
+    rows, width = len(x), len(weight)
+    out = x.new_empty(rows, width, dtype=dtype)
+    result = Activation(out, torch.empty_like(out) if keep else None)
+    xs, weights, indices = zip(Term(x, weight), *terms, strict=True)
+    depths = tuple(w.shape[1] for w in weights)
+    repeats = [1 if i is not None else rows // len(t) for t, i in zip(xs, indices, strict=True)]
+    kind = "product" if slope_at is None and add is None else "backward"
+    tile = tile_for(kind, rows, x.dtype, width, max(depths))
     launch(
         _linear,
         grid_for(tile, rows, width),
-        *(x, weight, bias, add, table, index, slope_at, *result),
-        rows=rows,
+        *(xs, weights, indices, bias, *(add or (None, None)), slope_at, *result, rows),
+        each=max(repeats),
         channels=dropout.channels if dropout else None,
         **dropout_arguments(dropout),
         N=width,
-        K=depth,
-        X_STRIDE=x.stride(0),
-        N_STRIDE=weight.stride(0),
-        K_STRIDE=weight.stride(1),
-        ADD_STRIDE=0 if add is None else add.stride(0),
-        TABLE_STRIDE=0 if table is None else table.stride(0),
-        GELU_INPUT=gelu_input,
+        KS=depths,
+        BKS=tuple(cut(tile.BK, depth) for depth in depths),
+        N_STRIDES=tuple(w.stride(0) for w in weights),
+        K_STRIDES=tuple(w.stride(1) for w in weights),
+        BY_SAMPLE=tuple(n > 1 for n in repeats),
         GELU=gelu,
         **tile._asdict(),
     )

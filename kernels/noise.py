@@ -55,6 +55,10 @@ class Dropout:
         """An element is kept when its bits, read as signed, are at least this."""
         return int(self.rate * 2**32) - 2**31
 
+    @property
+    def boost(self) -> float:
+        return 1 / (1 - self.rate)
+
 
 def _xorshift_(x: Integers, by: int) -> Integers:
     shifted = x >> by
@@ -100,20 +104,25 @@ def uniform(noise: Noise, batch: int, channels: int, features: int) -> Tensor:
     return top.float().add_(0.5).mul_(2**-23)
 
 
+def mask_twin(like: Tensor, dropout: Dropout) -> Tensor:
+    """Ones where `dropout` keeps an element of `like` [rows, features], and zeros elsewhere."""
+    if like.shape not in dropout.masks:
+        drawn = bits(dropout.noise, len(like) // dropout.channels, dropout.channels, like.shape[1])
+        dropout.masks[like.shape] = drawn.view(like.shape).ge_(dropout.threshold).to(like.dtype)
+    return dropout.masks[like.shape]
+
+
 def drop_twin(x: Tensor, dropout: Dropout | None) -> Tensor:
     """Apply `dropout` to `x` [rows, features]."""
     if dropout is None:
         return x
-    if x.shape not in dropout.masks:
-        drawn = bits(dropout.noise, len(x) // dropout.channels, dropout.channels, x.shape[1])
-        dropout.masks[x.shape] = drawn.view(x.shape).ge_(dropout.threshold).to(x.dtype)
-    return (x * dropout.masks[x.shape]).mul_(1 / (1 - dropout.rate))
+    return (x * mask_twin(x, dropout)).mul_(dropout.boost)
 
 
 def dropout_arguments(dropout: Dropout | None) -> dict[str, Any]:
     """The kernel arguments that `drop` takes, but for `channels`."""
     noise = dropout.noise._asdict() if dropout else dict.fromkeys(Noise._fields)
-    threshold, boost = (dropout.threshold, 1 / (1 - dropout.rate)) if dropout else (0, 1.0)
+    threshold, boost = (dropout.threshold, dropout.boost) if dropout else (0, 1.0)
     return {**noise, "THRESHOLD": threshold, "BOOST": boost}
 
 

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch, precise
 from carnet.kernels.fold import Affine
-from carnet.kernels.language import cdiv, jit, kernel, tl
+from carnet.kernels.language import begin, cdiv, jit, kernel, tl
 from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments
 from carnet.kernels.product import (
+    gelu,
     grid_for,
     lanes,
     load_tile,
     load_vector,
     locate,
     store_tile,
-    strided,
     weighted,
 )
 from carnet.kernels.tiles import PROGRAMS, row_tile, size_class, tile_for
@@ -29,12 +29,19 @@ EPSILON = 1e-5  # of LayerNorm and of instance norm
 
 class Normed(NamedTuple):
     out: Tensor
+    active: Tensor | None  # its GELU, which the next layer's aggregation starts from
     summed: Tensor | None  # LayerNorm's input
     statistics: Tensor | None  # [rows, 2], each row's mean and reciprocal deviation
 
 
 def _twin(
-    x: Tensor, last: Affine, residual: Tensor, norm: Affine, dropout: Dropout | None, keep: bool
+    x: Tensor,
+    last: Affine,
+    residual: Tensor,
+    norm: Affine,
+    dropout: Dropout | None,
+    keep: bool,
+    activate: bool,
 ) -> Normed:
     """LayerNorm(residual + dropout(last(x))), all contiguous, and if `keep` what backward needs."""
     summed = drop_twin(F.linear(x, last.weight, last.bias.to(x.dtype)), dropout).add_(residual)
@@ -42,7 +49,8 @@ def _twin(
         summed.to(precise(x.dtype)), norm.bias.shape, *norm, EPSILON
     )
     out = out.to(x.dtype)
-    return Normed(out, summed, torch.cat(statistics, 1)) if keep else Normed(out, None, None)
+    kept = (summed, torch.cat(statistics, 1)) if keep else (None, None)
+    return Normed(out, F.gelu(out) if activate else None, *kept)
 
 
 @jit
@@ -66,6 +74,7 @@ def _normalise(
     gain: tl.tensor,
     shift: tl.tensor,
     out: tl.tensor,
+    active: tl.tensor,
     statistics: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
@@ -78,6 +87,8 @@ def _normalise(
     scale = 1 / tl.sqrt_rn(tl.sum(x * x, 1) / N + EPSILON)
     x = x * scale[:, None] * load_vector(gain, column, N) + load_vector(shift, column, N)
     store_tile(out, N, row, rows, column, N, x)
+    if active is not None:
+        store_tile(active, N, row, rows, column, N, gelu(x, active.dtype.element_ty))
     if statistics is not None:
         store_statistics(statistics, row, rows, mean, scale)
 
@@ -91,6 +102,7 @@ def _residual(
     gain: tl.tensor,
     shift: tl.tensor,
     out: tl.tensor,
+    active: tl.tensor,
     summed: tl.tensor,
     statistics: tl.tensor,
     rows: tl.tensor,
@@ -108,8 +120,9 @@ def _residual(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    begin()
     row, column = locate(N, BM, BN)
-    total = weighted(strided, lanes(x, row, rows, K, 1), lanes(weight, column, N, K, 1), K, BK)
+    total = weighted(lanes(x, row, rows, K, 1), lanes(weight, column, N, K, 1), K, BK)
     total += load_vector(bias, column, N)
     total = drop(
         total, row, column, channels, state, site, first_sample, first_channel, THRESHOLD, BOOST
@@ -118,7 +131,7 @@ def _residual(
     if summed is not None:
         store_tile(summed, N, row, rows, column, N, total)
     if BN >= N:
-        _normalise(total, gain, shift, out, statistics, row, rows, column, N, EPSILON)
+        _normalise(total, gain, shift, out, active, statistics, row, rows, column, N, EPSILON)
 
 
 @kernel
@@ -126,6 +139,7 @@ def _layer_norm(
     gain: tl.tensor,
     shift: tl.tensor,
     out: tl.tensor,
+    active: tl.tensor,
     summed: tl.tensor,
     statistics: tl.tensor,
     rows: tl.tensor,
@@ -134,13 +148,20 @@ def _layer_norm(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
+    begin()
     row, column = locate(N, BM, BN)
     x = load_tile(summed, N, row, rows, column, N)
-    _normalise(x, gain, shift, out, statistics, row, rows, column, N, EPSILON)
+    _normalise(x, gain, shift, out, active, statistics, row, rows, column, N, EPSILON)
 
 
 def _launcher(
-    x: Tensor, last: Affine, residual: Tensor, norm: Affine, dropout: Dropout | None, keep: bool
+    x: Tensor,
+    last: Affine,
+    residual: Tensor,
+    norm: Affine,
+    dropout: Dropout | None,
+    keep: bool,
+    activate: bool,
 ) -> Normed:
     rows, (width, depth) = len(x), last.weight.shape
     # LayerNorm joins the product where a tile of whole rows is fast: narrow rows, and many of them.
@@ -149,12 +170,14 @@ def _launcher(
         tile = tile_for("product", rows, x.dtype, width, depth)
     apart = width > tile.BN
     out = torch.empty_like(residual)
+    active = torch.empty_like(residual) if activate else None
     summed = torch.empty_like(residual) if keep or apart else None
     statistics = x.new_empty(rows, 2, dtype=torch.float32) if keep else None
+    outputs = out, active, summed, statistics
     launch(
         _residual,
         grid_for(tile, rows, width),
-        *(x, *last, residual, *norm, out, summed, statistics, rows),
+        *(x, *last, residual, *norm, *outputs, rows),
         channels=dropout.channels if dropout else None,
         **dropout_arguments(dropout),
         N=width,
@@ -165,8 +188,8 @@ def _launcher(
     if apart:
         whole = row_tile(rows, width)
         grid = (cdiv(rows, whole["BM"]),)
-        launch(_layer_norm, grid, *norm, out, summed, statistics, rows, width, EPSILON, **whole)
-    return Normed(out, summed if keep else None, statistics)
+        launch(_layer_norm, grid, *norm, *outputs, rows, width, EPSILON, **whole)
+    return Normed(out, active, summed if keep else None, statistics)
 
 
 residual_norm = Operation(_launcher, _twin)
@@ -214,6 +237,7 @@ def _norm_backward(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
+    begin()
     column = tl.arange(0, BN)
     gains = load_vector(gain, column, N)
     gain_sum, shift_sum = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)

@@ -54,19 +54,6 @@ def sample_backward_extension(d_core: Tensor, picks: Tensor, channels: int) -> T
     return d_theta
 
 
-def sample_backward_slots_extension(
-    d_core: Tensor, picks: Tensor, channels: int
-) -> tuple[Tensor, Tensor]:
-    """`sample_backward_slots` in CUDA."""
-    batch, features = d_core.shape
-    _check_sizes(batch, channels, features, picks)
-    d_theta = d_core.new_empty(batch, features, features)
-    slots = d_core.new_empty(batch * channels, dtype=torch.int32)
-    inputs = d_core.contiguous(), picks.int().contiguous()
-    extension.launch("sample_backward_slots", d_core, channels, *inputs, d_theta, slots)
-    return d_theta, slots
-
-
 def expect_backward_extension(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
     """`expect_backward` in CUDA."""
     batch, channels, features = theta.shape
@@ -108,23 +95,6 @@ def sample_backward_twin(d_core: Tensor, picks: Tensor, channels: int) -> Tensor
     batch, features = d_core.shape
     d_theta = d_core.new_zeros(batch, channels, features)
     return d_theta.scatter_(1, picks[:, None].long(), d_core[:, None])
-
-
-def sample_backward_slots_twin(
-    d_core: Tensor, picks: Tensor, channels: int
-) -> tuple[Tensor, Tensor]:
-    """Return `sample_backward` over k slots a sample, slot s holding channel `picks[b, s]`.
-
-    A channel drawn more than once has all its gradient in its first slot. Returns d_theta
-    [B, k, k], and slots [B * C] as int32: `b * k + first slot` for a drawn channel, otherwise -1.
-    """
-    batch, features = d_core.shape
-    drawn = picks.long()
-    rows = torch.arange(batch * features, dtype=torch.int32, device=picks.device).view_as(picks)
-    slots = rows.new_full((batch, channels), -1)
-    slots.scatter_reduce_(1, drawn, rows, "amin", include_self=False)
-    first = slots.gather(1, drawn) - rows[:, :1]
-    return sample_backward_twin(d_core, first, features), slots.flatten()
 
 
 def expect_backward_twin(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
@@ -190,5 +160,4 @@ _pooling = partial(Operation, launches=lambda first: _on_extension(first))
 sample = _pooling(sample_extension, sample_twin)
 expect = _pooling(expect_extension, expect_twin)
 sample_backward = _pooling(sample_backward_extension, sample_backward_twin)
-sample_backward_slots = _pooling(sample_backward_slots_extension, sample_backward_slots_twin)
 expect_backward = _pooling(expect_backward_extension, expect_backward_twin)

@@ -1,7 +1,7 @@
 """What the Triton kernels share: the tile loop, its plain loaders, and GELU.
 
 A loader takes a tuple that describes its lanes (the rows or columns of the output tile) and returns
-their [lanes, depth] slice, with zeros outside the operand. Kernels differ in loaders and epilogues.
+their [lanes, depth] slice, with zeros outside the operand.
 """
 
 from __future__ import annotations
@@ -41,16 +41,25 @@ def strided(source: tl.tuple, depth: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 
 @jit
-def activated(source: tl.tuple, depth: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """The loader for the GELU of `lanes`."""
-    x = strided(source, depth, stop)
-    return gelu(x.to(tl.float32), x.dtype)
+def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The fp32 tile `total` plus a · bᵀ, multiplied in DTYPE.
+
+    A loop in which `a` is computed, and not just loaded, must have `num_stages=1`. Hopper reads
+    such an operand from registers, and a pipelined loop overwrites them too soon (see hazard.py).
+    """
+    a, b = a.to(DTYPE), tl.trans(b.to(DTYPE))
+    if DTYPE.is_fp32():
+        # One chain of roundings over the whole depth would err more than stock PyTorch, so each
+        # block is summed apart. The compiler would fold a plain `+` back into the chain.
+        total = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
+    else:
+        total = tl.dot(a, b, total)
+    return total
 
 
 @jit
 def multiply(
     total: tl.tensor,
-    LEFT: tl.constexpr,
     left: tl.tuple,
     RIGHT: tl.constexpr,
     right: tl.tuple,
@@ -62,28 +71,15 @@ def multiply(
     """Add left · rightᵀ over the depths from `start` to `stop` to the fp32 tile `total`."""
     for first in range(start, stop, BK):
         depth = first + tl.arange(0, BK)
-        a = LEFT(left, depth, stop).to(DTYPE)
-        b = RIGHT(right, depth, stop).to(DTYPE)
-        if DTYPE.is_fp32():
-            # One chain of roundings over the whole depth would err more than stock PyTorch, so
-            # each block is summed apart. The compiler would fold a plain `+` back into the chain.
-            total = tl.fma(tl.dot(a, tl.trans(b), input_precision="ieee"), 1.0, total)
-        else:
-            total = tl.dot(a, tl.trans(b), total)
+        total = add_product(total, strided(left, depth, stop), RIGHT(right, depth, stop), DTYPE)
     return total
 
 
 @jit
-def weighted(
-    LEFT: tl.constexpr,
-    left: tl.tuple,
-    weight: tl.tuple,
-    K: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
+def weighted(left: tl.tuple, weight: tl.tuple, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     """The tile of left · weightᵀ, in the dtype of `weight` (from `lanes`) with fp32 sums."""
     total = tl.zeros((left[1].shape[0], weight[1].shape[0]), tl.float32)
-    return multiply(total, LEFT, left, strided, weight, 0, K, BK, weight[0].dtype.element_ty)
+    return multiply(total, left, strided, weight, 0, K, BK, weight[0].dtype.element_ty)
 
 
 @jit
@@ -117,6 +113,15 @@ def store_tile(
 ) -> None:
     at = base + row.to(tl.int64)[:, None] * stride + column[None, :]
     tl.store(at, tile.to(base.dtype.element_ty), (row < rows)[:, None] & (column < N)[None, :])
+
+
+@jit
+def chosen(values: tl.tuple, FIRSTS: tl.constexpr) -> tl.tensor:
+    """The value for this program's job, where job i has the programs from `FIRSTS[i]` on."""
+    value = values[0]
+    for i in tl.static_range(1, len(values)):
+        value = tl.where(tl.program_id(0) >= FIRSTS[i], values[i], value)
+    return value
 
 
 @jit

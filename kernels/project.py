@@ -10,7 +10,7 @@ from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch, precise
 from carnet.kernels.fold import Affine
-from carnet.kernels.language import cdiv, jit, kernel, tl
+from carnet.kernels.language import begin, cdiv, jit, kernel, tl
 from carnet.kernels.norm import load_statistics
 from carnet.kernels.product import (
     grid_for,
@@ -18,7 +18,6 @@ from carnet.kernels.product import (
     load_vector,
     locate,
     store_tile,
-    strided,
     weighted,
 )
 from carnet.kernels.tiles import row_tile, tile_for
@@ -49,7 +48,7 @@ def _forecast_tile(
     K: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    y = weighted(strided, lanes(x, row, rows, K, 1), lanes(weight, step, H, K, 1), K, BK)
+    y = weighted(lanes(x, row, rows, K, 1), lanes(weight, step, H, K, 1), K, BK)
     y += load_vector(bias, step, H)
     if statistics is not None:
         mean, deviation = load_statistics(statistics, row, rows)
@@ -72,6 +71,7 @@ def _project(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    begin()
     row, step = locate(H, BM, BN)
     y = _forecast_tile(x, weight, bias, statistics, row, rows, step, H, K, BK)
     store_transposed(out, row, rows, channels, step, H, y)
@@ -146,6 +146,7 @@ def _project_errors(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    begin()
     row, step = locate(H, BM, BN)
     y = _forecast_tile(x, weight, bias, statistics, row, rows, step, H, K, BK)
     truth = window_rows(
@@ -211,6 +212,7 @@ def _project_backward(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
+    begin()
     row, step = locate(H, BM, BN)
     d_out = window_rows(
         row, values, samples, rows, channels, sample_stride, step_stride, channel_stride

@@ -12,6 +12,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from carnet.kernels.cards import is_capturing
+
 R = TypeVar("R")
 Stream = torch.cuda.Stream | str
 
@@ -35,7 +37,7 @@ def on(stream: Stream) -> AbstractContextManager[Any]:
 
 
 def _streams(device: torch.device) -> tuple[Stream, Stream]:
-    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+    if not is_capturing(device):
         return MAIN, SIDE
     sides = vars(_of_thread).setdefault("sides", {})
     if device not in sides:

@@ -17,17 +17,22 @@ class Tile(NamedTuple):
     BK: int
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None  # 128 registers let two blocks of 8 warps share a multiprocessor
 
 
 # The most rows of each class. Shapes within one class share their compiled kernels.
 CLASSES = (1024, 8192, 2**30)
 
 TABLE = {
-    "product": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3)),
+    "product": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3, 128)),
     # An operand gathered element by element is staged in fp32, and T = 96 is three steps of 32.
-    "gathering": (Tile(16, 32, 32, 4, 3), Tile(64, 128, 32, 4, 3), Tile(128, 128, 32, 8, 3)),
+    "gathering": (Tile(16, 32, 32, 4, 3), Tile(64, 128, 32, 4, 3), Tile(64, 128, 32, 4, 3)),
+    # Two products in a row. BK is also the width of the tile between them.
+    "chained": (Tile(16, 64, 128, 4, 2), Tile(64, 128, 64, 4, 2), Tile(64, 128, 64, 4, 3)),
+    # An epilogue that holds a second tile, such as the input of a GELU, leaves room for less.
+    "backward": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
     "whole_rows": (Tile(16, 256, 64, 4, 3), Tile(64, 256, 64, 8, 3), Tile(64, 256, 64, 8, 3)),
-    "weight_gradient": (Tile(64, 64, 64, 4, 3), Tile(128, 128, 64, 4, 3), Tile(128, 128, 64, 4, 3)),
+    "weight_gradient": (Tile(64, 64, 64, 4, 3), Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3)),
     # True fp32 runs without tensor cores, whatever the kind.
     "fp32": (Tile(16, 32, 32, 4, 2), Tile(64, 64, 16, 4, 3), Tile(64, 64, 16, 4, 3)),
 }
@@ -50,9 +55,12 @@ def size_class(rows: int) -> int:
 def tile_for(kind: str, rows: int, dtype: torch.dtype, width: int, depth: int) -> Tile:
     """The tile for a [rows, depth] × [depth, width] product, cut down to a narrow one."""
     tile = TABLE["fp32" if dtype == torch.float32 else kind][size_class(rows)]
-    return tile._replace(
-        BN=min(tile.BN, max(16, power_of_two(width))), BK=min(tile.BK, max(16, power_of_two(depth)))
-    )
+    return tile._replace(BN=cut(tile.BN, width), BK=cut(tile.BK, depth))
+
+
+def cut(most: int, size: int) -> int:
+    """A side of a tile for `size` elements: at most `most`, and at least what a product takes."""
+    return min(most, max(16, power_of_two(size)))
 
 
 def row_tile(rows: int, width: int) -> dict[str, int]:

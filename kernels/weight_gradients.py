@@ -6,40 +6,44 @@ rows split between programs where that is still not enough, they can.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from carnet.kernels.cycle import Cycle, cycle_rows, gathered_steps
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import cdiv, jit, kernel, tl
-from carnet.kernels.product import lanes, multiply, strided
-from carnet.kernels.sums import Partial, add_partials, field, share_of, unspecialised
+from carnet.kernels.language import begin, cdiv, jit, kernel, tl
+from carnet.kernels.product import chosen, lanes, multiply, strided
+from carnet.kernels.sums import (
+    Partial,
+    add_partials,
+    finish_partial,
+    partial_arguments,
+    share_of,
+    unspecialised,
+)
 from carnet.kernels.tiles import PROGRAMS, size_class, tile_for
 
 
-class Job(NamedTuple):
-    """Write d_outᵀ·x to `weight` [N, K / heads], and the sum of `d_out` [rows, N] to `bias`.
+class WeightGradient(NamedTuple):
+    """Write d_outᵀ·x to `weight` [N, K], and the sum of `d_out` [rows, N] to `bias`.
 
-    With several heads, only the blocks on the diagonal count. All matrices have contiguous rows.
+    `d_out` and `x` are contiguous, and `weight` has contiguous rows. A grouped `weight` is
+    [N, K / heads], and takes the blocks on the diagonal.
     """
 
     d_out: Tensor
-    x: Tensor | Cycle
+    x: Tensor
     weight: Tensor
     bias: Tensor | None = None
-    heads: int = 1
 
 
-def _twin(like: Tensor, jobs: Sequence[Job], partials: Sequence[Partial]) -> None:
+def _twin(like: Tensor, jobs: Sequence[WeightGradient], partials: Sequence[Partial]) -> None:
     """Do `jobs`, whose operands have the dtype of `like`, and finish `partials` on the way."""
-    for d_out, source, weight, bias, heads in jobs:
-        x = source.dense if isinstance(source, Cycle) else source
-        if heads > 1:
+    for d_out, x, weight, bias in jobs:
+        if (heads := x.shape[1] // weight.shape[1]) > 1:
             d_heads, x_heads = (t.view(len(t), heads, -1).transpose(0, 1) for t in (d_out, x))
             weight.copy_(torch.bmm(d_heads.mT, x_heads).flatten(0, 1))
         elif weight.dtype == x.dtype:
@@ -58,114 +62,124 @@ def _ones(source: tl.tuple, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
     return tl.where((tl.arange(0, 16) == 0)[:, None] & (row < stop)[None, :], 1.0, 0.0)
 
 
-@jit
-def _all_rows(source: tl.tuple, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    step, steps, table, phase, channels, W = source
-    return gathered_steps(cycle_rows(row, stop, table, phase, None, channels, 0, W), step, steps)
-
-
-@jit
-def _picked_rows(source: tl.tuple, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    step, steps, table, phase, channels, W, picks, slots = source
-    z = cycle_rows(row, stop, table, phase, picks, channels, slots, W)
-    return gathered_steps(z, step, steps)
-
-
 @kernel
 def _weight_gradients(
-    jobs: tl.tuple,
-    firsts: tl.tuple,
+    d_outs: tl.tuple,
+    xs: tl.tuple,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    lengths: tl.tuple,
+    parts: tl.tuple,
+    counts: tl.tuple,
+    outs: tl.tuple,
+    NS: tl.constexpr,
+    KS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROW_STRIDES: tl.constexpr,
+    FIRSTS: tl.constexpr,
+    BIAS_FIRSTS: tl.constexpr,
+    SIZES: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    STRIDES: tl.constexpr,
+    SUM_FIRSTS: tl.constexpr,
+    CELLS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    table: tl.tensor = None,
-    phase: tl.tensor = None,
-    picks: tl.tensor = None,
-    channels: tl.tensor = None,
-    SLOTS: tl.constexpr = 0,
-    W: tl.constexpr = 0,
 ) -> None:
-    d_out, d_stride = field(jobs, firsts, 0), field(jobs, firsts, 1)
-    rows, N, K = field(jobs, firsts, 2) // 2, field(jobs, firsts, 3), field(jobs, firsts, 4)
-    across, program = field(jobs, firsts, 5), tl.program_id(0) - field(jobs, firsts, 6)
-    DTYPE: tl.constexpr = d_out.dtype.element_ty
-    split = tl.program_id(1)
-    start, stop = share_of(rows, split, tl.num_programs(1), BK)
-    top, edge = program // across * BM, program % across * BN
-    output, column = top + tl.arange(0, BM), edge + tl.arange(0, BN)
-    left = lanes(d_out, output, N, 1, d_stride)
-    inputs = field(jobs, firsts, 7)
-    outputs = N // (K // inputs)
-    if edge >= K:  # the tile past the weight's edge is the bias's
-        sums = tl.zeros((BM, 16), tl.float32)
-        sums = multiply(sums, strided, left, _ones, (start,), start, stop, BK, DTYPE)
-        tl.store(field(jobs, firsts, 8) + split * N + output, tl.sum(sums, 1), output < N)
-    elif (top // outputs * inputs < edge + BN) & (edge < ((top + BM - 1) // outputs + 1) * inputs):
-        total = tl.zeros((BM, BN), tl.float32)
-        if table is None:
-            x = lanes(field(jobs, firsts, 9), column, K, 1, field(jobs, firsts, 10))
-            total = multiply(total, strided, left, strided, x, start, stop, BK, DTYPE)
-        elif picks is None:
-            z = (column, K, table, phase, channels, W)
-            total = multiply(total, strided, left, _all_rows, z, start, stop, BK, DTYPE)
-        else:
-            picked = (column, K, table, phase, channels, W, picks, SLOTS)
-            total = multiply(total, strided, left, _picked_rows, picked, start, stop, BK, DTYPE)
-        within = column[None, :] - (output // outputs * inputs)[:, None]
-        at = field(jobs, firsts, 11) + split * N * inputs + output * field(jobs, firsts, 12)
-        inside = (output < N)[:, None] & (within >= 0) & (within < inputs)
-        tl.store(at[:, None] + within, total, inside)
+    begin()
+    # The weights' tiles take longest and come first, then the biases', then the partial sums.
+    DTYPE: tl.constexpr = d_outs[0].dtype.element_ty
+    program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    if program < BIAS_FIRSTS[0]:
+        N, K, inputs = chosen(NS, FIRSTS), chosen(KS, FIRSTS), chosen(INPUTS, FIRSTS)
+        tile, across, outputs = program - chosen(FIRSTS, FIRSTS), tl.cdiv(K, BN), N // (K // inputs)
+        top, edge = tile // across * BM, tile % across * BN
+        if (top // outputs * inputs < edge + BN) & (
+            edge < ((top + BM - 1) // outputs + 1) * inputs
+        ):
+            output, column = top + tl.arange(0, BM), edge + tl.arange(0, BN)
+            start, stop = share_of(chosen(lengths, FIRSTS) // 2, split, splits, BK)
+            left = lanes(chosen(d_outs, FIRSTS), output, N, 1, N)
+            right = lanes(chosen(xs, FIRSTS), column, K, 1, K)
+            total = tl.zeros((BM, BN), tl.float32)
+            total = multiply(total, left, strided, right, start, stop, BK, DTYPE)
+            within = column[None, :] - (output // outputs * inputs)[:, None]
+            at = chosen(weights, FIRSTS) + split * N * inputs + output * chosen(ROW_STRIDES, FIRSTS)
+            inside = (output < N)[:, None] & (within >= 0) & (within < inputs)
+            tl.store(at[:, None] + within, total, inside)
+    elif program < SUM_FIRSTS[0]:
+        N = chosen(NS, BIAS_FIRSTS)
+        output = (program - chosen(BIAS_FIRSTS, BIAS_FIRSTS)) * BM + tl.arange(0, BM)
+        start, stop = share_of(chosen(lengths, BIAS_FIRSTS) // 2, split, splits, BK)
+        left = lanes(chosen(d_outs, BIAS_FIRSTS), output, N, 1, N)
+        sums = multiply(tl.zeros((BM, 16), tl.float32), left, _ones, (N,), start, stop, BK, DTYPE)
+        tl.store(chosen(biases, BIAS_FIRSTS) + split * N + output, tl.sum(sums, 1), output < N)
+    elif len(parts) > 0:  # noqa: SIM102 (one test is made by the compiler, one by the program)
+        if split == 0:
+            finish_partial(parts, counts, outs, SIZES, WIDTHS, STRIDES, SUM_FIRSTS, CELLS, 32)
 
 
-def _launch_together(jobs: list[Job], most_rows: int) -> list[Partial]:
-    """Launch `jobs` that load alike, and return the sums that are left to finish."""
-    source = jobs[0].x
-    kind = "gathering" if isinstance(source, Cycle) else "weight_gradient"
-    tile = tile_for(kind, most_rows, source.dtype, max(job.x.shape[1] for job in jobs), 2**20)
-    across = [cdiv(job.x.shape[1], tile.BN) + (job.bias is not None) for job in jobs]
-    *firsts, programs = accumulate(
-        (cdiv(len(job.weight), tile.BM) * n for job, n in zip(jobs, across, strict=True)), initial=0
-    )
-    # One part is written in place, several to scratch. A tile class does one or the other.
-    rows = max(len(job.d_out) for job in jobs)
-    splits = 1 if size_class(most_rows) == 0 else max(2, min(PROGRAMS // programs, rows // 256))
-    if source.dtype == torch.float32:  # a longer sum would round off more than stock PyTorch
+def _splits(jobs: Sequence[WeightGradient], tiles: list[int], most_rows: int) -> int:
+    """How many programs share a tile's rows. Each further one costs a copy of the gradients."""
+    rows = len(jobs[0].x)
+    work = sum(count * len(job.x) for job, count in zip(jobs, tiles, strict=True)) / rows
+    splits = 1 if size_class(most_rows) == 0 else min(int(PROGRAMS / 2 / work), rows // 256)
+    if jobs[0].x.dtype == torch.float32:  # a longer sum would round off more than stock PyTorch
         splits = max(splits, min(cdiv(rows, 4096), PROGRAMS))
-    partials: list[Partial] = []
+    return max(1, splits)
+
+
+def _launch_together(
+    jobs: Sequence[WeightGradient], partials: Sequence[Partial], most_rows: int
+) -> list[Partial]:
+    """Launch `jobs`, longest first, and `partials`. Returns the sums that are left to finish."""
+    d_outs, xs, weights, biases = zip(*jobs, strict=True)
+    outputs, features = (tuple(t.shape[1] for t in each) for each in (d_outs, xs))
+    tile = tile_for("weight_gradient", most_rows, xs[0].dtype, max(features), 2**20)
+    down = [cdiv(n, tile.BM) for n in outputs]
+    tiles = [n * cdiv(k, tile.BN) for n, k in zip(down, features, strict=True)]
+    *firsts, end = accumulate(tiles, initial=0)
+    of_biases = (n * (bias is not None) for n, bias in zip(down, biases, strict=True))
+    *bias_firsts, end = accumulate(of_biases, initial=end)
+    sums, splits = partial_arguments(partials, end, 128), _splits(jobs, tiles, most_rows)
+    left: list[Partial] = []
 
     def target(out: Tensor) -> Tensor:
         if splits == 1:
             return out
-        partials.append(Partial(out.new_empty(splits, *out.shape), out))
-        return partials[-1].parts
+        left.append(Partial(out.new_empty(splits, *out.shape), out))
+        return left[-1].parts
 
-    fields: list[tuple[Any, ...]] = []
-    for job, n, first in zip(jobs, across, firsts, strict=True):
-        weight = target(job.weight)
-        bias = weight if job.bias is None else target(job.bias)
-        x = job.d_out if isinstance(job.x, Cycle) else job.x
-        fields.append(
-            (
-                *(job.d_out, job.d_out.stride(0), unspecialised(len(job.d_out))),
-                *(len(job.weight), job.x.shape[1], n, first, job.weight.shape[1], bias),
-                *(x, x.stride(0), weight, weight.stride(-2)),
-            )
-        )
-    cycle = source.arguments() if isinstance(source, Cycle) else {}
-    grid = (programs, splits)
-    launch(_weight_gradients, grid, tuple(fields), tuple(firsts), **tile._asdict(), **cycle)
-    return partials
+    targets = tuple(map(target, weights))
+    launch(
+        _weight_gradients,
+        (sums["SUM_FIRSTS"][-1], splits),
+        *(d_outs, xs, targets),
+        biases=tuple(w if b is None else target(b) for w, b in zip(targets, biases, strict=True)),
+        lengths=unspecialised(map(len, xs)),
+        NS=outputs,
+        KS=features,
+        INPUTS=tuple(weight.shape[1] for weight in weights),
+        ROW_STRIDES=tuple(weight.stride(-2) for weight in targets),
+        FIRSTS=tuple(firsts),
+        BIAS_FIRSTS=tuple(bias_firsts),
+        **sums,
+        **tile._asdict(),
+    )
+    return left
 
 
-def _launcher(like: Tensor, jobs: Sequence[Job], partials: Sequence[Partial]) -> None:
-    alike: defaultdict[object, list[Job]] = defaultdict(list)
-    for job in jobs:
-        # One odd width would cost every job in its launch the wide loads.
-        odd = job.d_out.shape[1] % 16 > 0 or job.x.shape[1] % 16 > 0
-        alike[(odd, id(job.x) if isinstance(job.x, Cycle) else None)].append(job)
-    left = [part for group in alike.values() for part in _launch_together(group, len(like))]
-    if partials or left:
-        add_partials([*partials, *left])
+def _launcher(like: Tensor, jobs: Sequence[WeightGradient], partials: Sequence[Partial]) -> None:
+    # One odd width would cost every job in its launch the wide loads.
+    groups: dict[bool, list[WeightGradient]] = {}
+    for job in sorted(jobs, key=lambda job: -len(job.x)):
+        groups.setdefault(job.d_out.shape[1] % 16 + job.x.shape[1] % 16 > 0, []).append(job)
+    left = []
+    for number, group in enumerate(groups.values()):
+        left += _launch_together(group, () if number else partials, len(like))
+    if left:
+        add_partials(left)
 
 
 weight_gradients = Operation(_launcher, _twin)

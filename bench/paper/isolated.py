@@ -13,8 +13,8 @@ class IsolatedCARNet(Reference):
         y = super().forward(_one_each(x), phase.repeat_interleave(channels))
         return y.reshape(batch, channels, -1).mT
 
-    def cycle_at(self, positions: Tensor) -> Tensor:
-        return _one_each(super().cycle_at(positions[:: self.config.channels]))
+    def cycle_at(self, cycle: Tensor, positions: Tensor) -> Tensor:
+        return _one_each(super().cycle_at(cycle, positions[:: self.config.channels]))
 
 
 def _one_each(x: Tensor) -> Tensor:

@@ -1,135 +1,25 @@
-"""The fused passes as one autograd node, and as two opaque operators for torch.compile."""
+"""The fused passes as one autograd node."""
 
-import json
-from dataclasses import asdict
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from carnet.errors import CarnetError
-from carnet.kernels.dispatch import forced, precise
-from carnet.kernels.noise import Noise
-from carnet.kernels.project import project
-from carnet.kernels.window import Window
-from carnet.model.backward import Backward
-from carnet.model.config import CARNetConfig
-from carnet.model.forward import Pass, Shortcuts, fold_cycles
-from carnet.model.inference import Inference
-from carnet.model.weights import arrange, cast
+from carnet.model import operators
+from carnet.model.draws import GivenDraws
+from carnet.model.forward import Shard
+from carnet.model.precision import autocast
+from carnet.model.reference import Reference
+from carnet.model.saved import Saved
 
 
-def describe(config: CARNetConfig, names: list[str]) -> str:
-    """A model's sizes and parameter names as text, since an operator takes no objects."""
-    return json.dumps([asdict(config), names])
-
-
-@cache
-def _described(spec: str) -> tuple[CARNetConfig, list[str]]:
-    sizes, names = json.loads(spec)
-    return CARNetConfig(**sizes), names
-
-
-def _forward(
-    parameters: list[Tensor],
-    x: Tensor,
-    phase: Tensor,
-    state: Tensor | None,
-    spec: str,
-    dtype: torch.dtype,
-    keep: bool,
-) -> list[Tensor]:
-    """The forecast and, if `keep`, the tape and then the folded weights. `state` trains."""
-    config, names = _described(spec)
-    with torch.autocast(x.device.type, enabled=False):
-        weights = cast(dict(zip(names, parameters, strict=True)), config, dtype)
-        if state is None and not keep:
-            inference = Inference(config, weights)
-            return [inference.forecast(*inference.encode(Window(x), phase.contiguous()))]
-        noise = None if state is None else Noise(state)
-        shortcuts = fold_cycles(config, weights)
-        run = Pass(config, weights, shortcuts, phase.contiguous(), noise, keep)
-        encoded, statistics = run.encode(Window(x))
-        y = project(encoded, weights.project, statistics, config.channels)
-    return [y, *run.tape, *(s.cycle for s in shortcuts if keep and isinstance(s.cycle, Tensor))]
-
-
-def _folds(config: CARNetConfig) -> int:
-    return 0 if config.variant == "no_cccr" else config.layers
-
-
-def _backward(
-    parameters: list[Tensor],
-    saved: list[Tensor],
-    d_out: Tensor,
-    phase: Tensor,
-    state: Tensor | None,
-    spec: str,
-    dtype: torch.dtype,
-    of_input: bool,
-) -> list[Tensor]:
-    """The gradients of `parameters` and then, if `of_input`, that of x."""
-    config, names = _described(spec)
-    gradients = [p.new_empty(p.shape, dtype=precise(dtype)) for p in parameters]
-    with torch.autocast(d_out.device.type, enabled=False):
-        weights = cast(dict(zip(names, parameters, strict=True)), config, dtype)
-        tape = [tensor.contiguous() for tensor in saved]
-        folded = [tape.pop() for _ in range(_folds(config))][::-1]
-        shortcuts = [Shortcuts(weights.embed.bias, weight) for weight in folded]  # no bias is read
-        noise = None if state is None else Noise(state)
-        run = Pass(config, weights, shortcuts, phase.contiguous(), noise, tape=tape)
-        backward = Backward(run, arrange(dict(zip(names, gradients, strict=True)), config))
-        d_x = backward.from_forecast(d_out, of_input)
-    return gradients if d_x is None else [*gradients, d_x]
-
-
-_forward_operator = torch.library.custom_op("carnet::forward", _forward, mutates_args=())
-_backward_operator = torch.library.custom_op("carnet::backward", _backward, mutates_args=())
-
-
-@_forward_operator.register_fake
-def _(
-    parameters: list[Tensor],
-    x: Tensor,
-    phase: Tensor,
-    state: Tensor | None,
-    spec: str,
-    dtype: torch.dtype,
-    keep: bool,
-) -> list[Tensor]:
-    # The twins give the shapes for one sample. All but the folded weights grow with the batch.
-    config = _described(spec)[0]
-
-    def blank(like: Tensor, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=like.dtype, device=x.device)
-
-    weights = [blank(p, *map(int, p.shape)) for p in parameters]
-    sample = blank(x, 1, config.lookback, config.channels)
-    with forced(kernels=False):
-        one = _forward(weights, sample, blank(phase, 1), state, spec, dtype, keep)
-    growing = len(one) - _folds(config) * keep
-    return [
-        x.new_empty(len(t) * (x.shape[0] if i < growing else 1), *t.shape[1:], dtype=t.dtype)
-        for i, t in enumerate(one)
-    ]
-
-
-@_backward_operator.register_fake
-def _(
-    parameters: list[Tensor],
-    saved: list[Tensor],
-    d_out: Tensor,
-    phase: Tensor,
-    state: Tensor | None,
-    spec: str,
-    dtype: torch.dtype,
-    of_input: bool,
-) -> list[Tensor]:
-    config = _described(spec)[0]
-    shapes: list[Any] = [p.shape for p in parameters]
-    shapes += [(d_out.shape[0], config.lookback, config.channels)] * of_input
-    return [d_out.new_empty(shape, dtype=precise(dtype)) for shape in shapes]
+def _forward(*arguments: Any, shard: Shard | None) -> tuple[Tensor, list[Any]]:
+    """Eager calls skip the operators, whose dispatch costs as much as a small layer."""
+    if shard is None and torch.compiler.is_compiling():
+        y, *saved = operators.forward_operator(*arguments)
+        return y, saved
+    return operators.forward(*arguments, shard=shard or Shard())  # type: ignore[misc]
 
 
 class _Node(torch.autograd.Function):
@@ -137,46 +27,99 @@ class _Node(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
+        add: Tensor | None,
         phase: Tensor,
         state: Tensor | None,
         spec: str,
         dtype: torch.dtype,
+        to_forecast: bool,
+        shard: Shard | None,
         *parameters: Tensor,
     ) -> Tensor:
-        run = _forward_operator if torch.compiler.is_compiling() else _forward
-        y, *saved = run(list(parameters), x, phase, state, spec, dtype, True)
-        ctx.save_for_backward(phase, state, *parameters, *saved)
-        ctx.settings, ctx.count = (spec, dtype, x.requires_grad), len(parameters)
+        ctx.settings, ctx.shard, ctx.count = (spec, dtype, to_forecast), shard, len(parameters)
+        ctx.of_window = x.requires_grad
+        y, saved = _forward(
+            list(parameters), x, add, phase, state, *ctx.settings, True, shard=shard
+        )
+        ctx.save_for_backward(x, add, phase, state, *parameters, *saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise CarnetError(
-                "The fused model has no second derivatives. For create_graph=True, build it with "
-                "backend='reference'."
-            )
-        run = _backward_operator if torch.compiler.is_compiling() else _backward
-        phase, state, *rest = ctx.saved_tensors
-        count = ctx.count
-        gradients = run(rest[:count], rest[count:], d_out, phase, state, *ctx.settings)
-        d_x = gradients[count] if len(gradients) > count else None
-        return d_x, None, None, None, None, *gradients[:count]
+        _, add, phase, state, *rest = ctx.saved_tensors
+        count, compiling = ctx.count, torch.compiler.is_compiling()
+        arguments = rest[:count], rest[count:], d_out, phase, state, *ctx.settings, ctx.of_window
+        found: list[Any]
+        if compiling and ctx.shard is None:
+            found = operators.backward_operator(*arguments)
+        elif compiling or not _is_differentiated(d_out):
+            found = operators.backward(*arguments, shard=ctx.shard or Shard())  # type: ignore[misc]
+        else:
+            found = _through_reference(ctx, d_out)
+        d_add = None if add is None or found[count] is None else found[count].view(add.shape)
+        d_x = found[count + 1] if ctx.of_window else None
+        unused = 0 if ctx.settings[2] else 2  # the projection's weight and bias come last
+        return d_x, d_add, *[None] * 6, *found[: count - unused], *[None] * unused
+
+
+def _is_differentiated(d_out: Tensor) -> bool:
+    """Whether the backward pass is itself differentiated, or run for a batch of gradients."""
+    batched = torch._C._functorch.is_legacy_batchedtensor(d_out)
+    return torch.is_grad_enabled() or batched or under_transform()
+
+
+def under_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or torch._C._are_functorch_transforms_active()
+
+
+def _through_reference(ctx: Any, d_out: Tensor) -> list[Tensor | None]:
+    """What `operators.backward` gives, by autograd through the reference with the same draws."""
+    if ctx.shard is not None:
+        raise CarnetError("A pass that is split among ranks has first derivatives only.")
+    (spec, dtype, to_forecast), (x, add, phase, state, *rest) = ctx.settings, ctx.saved_tensors
+    config, names = operators.described(spec)
+    with torch.device("meta"):
+        network = Reference(config)
+    draws = None if state is None else GivenDraws(picks_of(ctx), state)
+    with torch.enable_grad(), autocast(torch.float32 if dtype == x.dtype else dtype, x.device):
+        # Each gets a node of its own, or a tied weight's gradient would count twice.
+        inputs = [None if t is None else t.view_as(t) for t in (*rest[: ctx.count], add, x)]
+        for name, tensor in zip(names, inputs, strict=False):
+            owner, _, key = name.rpartition(".")
+            network.get_submodule(owner)._parameters[key] = tensor  # type: ignore[assignment]
+        if to_forecast:
+            y = network.reference(inputs[-1], phase, draws)
+        else:
+            y = network.reference_tokens(inputs[-1], phase, draws, inputs[-2]).flatten(0, 1)
+        y = y.to(d_out.dtype)
+    wanted = [t is not None and t.requires_grad for t in inputs]
+    chosen: list[Any] = [t for t, needed in zip(inputs, wanted, strict=True) if needed]
+    graph = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(y, chosen, d_out, create_graph=graph, allow_unused=True))
+    return [next(found) if needed else None for needed in wanted]
+
+
+def picks_of(node: Any) -> list[Tensor]:
+    """The channels [B, k] that each layer drew in the training pass whose `grad_fn` is `node`."""
+    return [layer["picks"] for layer in Saved.of(node.saved_tensors[4 + node.count :]).layers]
 
 
 def fused_forward(
     parameters: list[Tensor],
     x: Tensor,
+    add: Tensor | None,
     phase: Tensor,
     state: Tensor | None,
     spec: str,
     dtype: torch.dtype,
+    to_forecast: bool,
+    shard: Shard | None = None,
 ) -> Tensor:
-    """The differentiable forecast, with products in `dtype`. Given `state`, it trains.
-
-    Eager calls skip the operators, whose dispatch costs as much as a small layer.
-    """
-    if torch.is_grad_enabled() and any(t.requires_grad for t in [x, *parameters]):
-        return _Node.apply(x, phase, state, spec, dtype, *parameters)
-    run = _forward_operator if torch.compiler.is_compiling() else _forward
-    return run(parameters, x, phase, state, spec, dtype, False)[0]
+    """The differentiable forecast or tokens, with products in `dtype`. Given `state`, it trains."""
+    arguments = x, add, phase, state, spec, dtype, to_forecast
+    inputs = [x, add, *parameters]
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+        return _Node.apply(*arguments, shard, *parameters)
+    return _forward(parameters, *arguments, False, shard=shard)[0]

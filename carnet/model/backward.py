@@ -1,166 +1,167 @@
-"""The fused backward pass. It mirrors forward.py, and takes its tape off in reverse."""
+"""The fused backward pass. It mirrors forward.py, and uses up what that saved."""
 
 import torch
 from torch import Tensor
 
 from carnet.kernels import pool
+from carnet.kernels.condition import condition_backward
+from carnet.kernels.core import core_backward
 from carnet.kernels.cycle import table_gradient
 from carnet.kernels.embed import embed_backward
-from carnet.kernels.fold import fold_backward
-from carnet.kernels.grouped import grouped
-from carnet.kernels.linear import Activation, Lookup, linear
-from carnet.kernels.noise import drop_twin
+from carnet.kernels.fold import FoldGradient, fold_backward
+from carnet.kernels.heads import score_heads_backward
+from carnet.kernels.linear import Lookup, Term, linear
+from carnet.kernels.noise import Dropout
 from carnet.kernels.norm import norm_backward
-from carnet.kernels.project import project_backward
-from carnet.kernels.sums import Partial, sample_sums
-from carnet.kernels.weight_gradients import Job, weight_gradients
-from carnet.model.forward import CONTRACT, EXPAND, UPDATE, Pass
-from carnet.model.weights import Weights, by_head, redistribution
+from carnet.kernels.streams import Aside
+from carnet.kernels.sums import Partial
+from carnet.kernels.weight_gradients import WeightGradient, weight_gradients
+from carnet.model.forward import CONTRACT, EXPAND, HALVES, LAYERS_A_LAUNCH, UPDATE, Pass
+from carnet.model.saved import Named
+from carnet.model.weights import Weights, conditioning, redistribution
+
+HELD_CELLS = 2**24  # of an activation, from which each layer's are given up as soon as can be
 
 
 class Backward:
-    """Writes every gradient of the finished pass `run` into `gradients`, which may hold anything.
+    """Writes the gradients of the finished pass `run` into `gradients`, which may hold anything.
 
-    The gradients of activations flow at once. Those of weights queue up as `jobs`, and each layer's
-    are computed together.
+    The gradients of activations flow at once. Those of the weights and of the cycle queue up, and
+    several layers' are computed together.
     """
 
     def __init__(self, run: Pass, gradients: Weights) -> None:
-        self.run, self.config, self.gradients = run, run.config, gradients
-        self.statistics = run.tape.pop() if run.config.instance_norm else None
-        self.encoded = run.tape.pop()
-        self.jobs: list[Job] = []
+        self.run, self.gradients, self.ends = run, gradients, run.saved.ends
+        self.wide = gradients.cycle.dtype
+        self.jobs: list[WeightGradient] = []
         self.partials: list[Partial] = []
+        self.folds: list[FoldGradient] = []
+        self.cycle_terms: list[Term] = []
         self.d_z: Tensor | None = None  # summed over the layers, [B·C, T]
 
-    def from_forecast(self, d_out: Tensor, of_input: bool = False) -> Tensor | None:
-        """Start from the forecast's gradient [B, H, C]. Returns that of x if `of_input`."""
-        return self.from_rows(project_backward(self.encoded, self.statistics, d_out), of_input)
+    def from_projection(self, tokens: Tensor, d_rows: Tensor) -> Tensor:
+        """`from_tokens`, from the gradient [B·C, H] of the projection's product."""
+        self.jobs.append(WeightGradient(d_rows, tokens, *self.gradients.project))
+        return self.from_tokens(linear(d_rows, self.run.weights.project.weight.T).out)
 
-    def from_rows(self, d_rows: Tensor, of_input: bool = False) -> Tensor | None:
-        """Start from the gradient [B·C, H] of the projection's product."""
-        weights, wide = self.run.weights, self.gradients.cycle.dtype
-        self.jobs.append(Job(d_rows, self.encoded, *self.gradients.project))
-        d_x = linear(d_rows, weights.project.weight.T).out
-        for index in reversed(range(self.config.layers)):
-            d_x = self._feed_forward(index, d_x)
-            d_x = self._mixing(index, d_x)
-        assert self.d_z is not None
-        table_gradient(self.run.cycle, self.d_z, self.gradients.cycle)
-        (normed,) = self._take(1)
-        if not of_input:
-            return None
-        d_normed = linear(d_x, weights.embed.weight.T, dtype=wide).out
-        forecast = linear(self.encoded, *weights.project, dtype=wide).out
-        channels = self.config.channels
-        return embed_backward(d_normed, normed, self.statistics, d_rows, forecast, channels)
-
-    def _take(self, count: int) -> list[Tensor]:
-        return [self.run.tape.pop() for _ in range(count)][::-1]
-
-    def _finish(
-        self, index: int, choice: int, last: str, norm: str, d_out: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Undo `Pass._finish`: its x, the gradient of that, and that of the GELU's input."""
-        run, layer, grads = self.run, self.run.weights.layers[index], self.gradients.layers[index]
-        x, hidden, before, summed, statistics = self._take(5)
-        d = norm_backward(d_out, summed, statistics, layer[norm], run.dropout(index, choice))
-        self.partials += [Partial(d.gain, grads[norm].weight), Partial(d.shift, grads[norm].bias)]
-        self.jobs.append(Job(d.product, hidden, *grads[last]))
-        dropout = run.dropout(index, EXPAND) if choice == CONTRACT else None
-        d_hidden = linear(d.product, layer[last].weight.T, slope_at=before, dropout=dropout).out
-        return x, d.residual, d_hidden
-
-    def _feed_forward(self, index: int, d_out: Tensor) -> Tensor:
-        x, d_x, d_hidden = self._finish(index, CONTRACT, "contract", "output_norm", d_out)
-        self.jobs.append(Job(d_hidden, x, *self.gradients.layers[index]["expand"]))
-        return linear(d_hidden, self.run.weights.layers[index]["expand"].weight.T, add=d_x).out
-
-    def _mixing(self, index: int, d_out: Tensor) -> Tensor:
-        """Redistribution, pooling and aggregation, and then the layer's queued jobs."""
-        run, config = self.run, self.config
-        layer, grads = run.weights.layers[index], self.gradients.layers[index]
-        of_cycle, own, of_core = redistribution(layer, config)
-        d_of_cycle, d_own, d_of_core = redistribution(grads, config)
-        x, d_x, d_hidden = self._finish(index, UPDATE, "update", "update_norm", d_out)
-        dropout = run.embedding_dropout if index == 0 else None
-
-        (core,) = self._take(1)
-        d_bias = sample_sums(d_hidden, len(core))
-        self.jobs.append(Job(d_bias, core, d_of_core.weight))
-        d_theta, picks, slots = self._pool(linear(d_bias, of_core.weight.T).out, core)
-        cycle = run.cycle if picks is None else run.cycle.picked(picks)
-        if run.recomputes:
-            stages = dict(run.aggregation(layer, cycle, x, True))
-        else:
-            names: list[str] = [n for n in ("heads", "mix", "condition") if n in layer]
-            names += ["cycle_projection"] * ("condition" in layer)
-            stages = dict([(name, Activation(*self._take(2))) for name in names][::-1])
-
-        from_v = config.variant == "no_cccr"
-        self.jobs.append(Job(d_hidden, stages["condition"].out if from_v else x, *d_own))
-        d_v = linear(d_hidden, own.weight.T).out if from_v else None
-        d_branch = self._aggregation(index, stages, x, d_theta, d_v)
-        d_projected, d_branch = d_branch[:, : -config.d_model], d_branch[:, -config.d_model :]
-
-        wide, lookup = self.gradients.cycle.dtype, None
-        if config.variant != "no_ccca":
-            self.jobs.append(Job(d_projected, cycle, *grads["cycle_projection"]))
-            weight, add = layer["cycle_projection"].weight.T, self.d_z if from_v else None
-            lookup = Lookup(
-                linear(d_projected, weight, add=add, dtype=wide).out, slots, sparse=True
-            )
-        if from_v:
-            assert lookup is not None
-            self.d_z, d_x = lookup.table, drop_twin(d_x + d_branch, dropout)
-        else:
-            folded = run.shortcuts[index].cycle
-            assert isinstance(folded, Tensor)
-            d_folded = torch.empty_like(folded, dtype=wide)
-            self.jobs.append(Job(d_hidden, run.cycle, d_folded))
-            self.d_z = linear(d_hidden, folded.T, add=self.d_z, lookup=lookup, dtype=wide).out
-            lookup = Lookup(d_branch, slots, sparse=True)
-            d_x = linear(d_hidden, own.weight.T, add=d_x, lookup=lookup, dropout=dropout).out
-
-        if index == 0:
-            self.jobs.append(Job(d_x, run.tape[0], *self.gradients.embed))
-        weight_gradients(d_x, self.jobs, self.partials)
-        self.jobs, self.partials = [], []
-        if not from_v:
-            d_projection = grads["cycle_projection"]
-            if config.variant == "no_ccca":
-                torch._foreach_zero_(list(d_projection))
-            fold_backward(of_cycle, layer["cycle_projection"], d_folded, d_of_cycle, d_projection)
+    def from_tokens(self, d_x: Tensor) -> Tensor:
+        """From the last tokens' gradient [B·C, d] to the embedding's, before its dropout."""
+        at_once = self.run.copies or d_x.numel() >= HELD_CELLS
+        for index in reversed(range(self.run.config.layers)):
+            saved = self.run.saved.layers.pop()
+            d_x = self._mixing(index, saved, self._feed_forward(index, saved, d_x))
+            if index == 0:
+                self.jobs.append(WeightGradient(d_x, self.ends["normed"], *self.gradients.embed))
+            if index == 0 or at_once or len(self.folds) == LAYERS_A_LAUNCH:
+                self._work_off(d_x, index == 0)
         return d_x
 
-    def _pool(self, d_core: Tensor, core: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The gradient of theta's rows and, if those are the drawn ones only, picks and slots."""
-        run, channels = self.run, self.config.channels
-        if run.exchange:
-            d_core = (run.exchange.total(d_core) * self._take(1)[0]).to(core.dtype)
-        if run.noise is None:
-            theta, score = self._take(2)
-            return pool.expect_backward(d_core, theta, core, score).flatten(0, 1), None, None
-        (picks,) = self._take(1)
-        if not run.sparse:
-            return pool.sample_backward(d_core, picks, channels).flatten(0, 1), None, None
-        d_theta, slots = pool.sample_backward_slots(d_core, picks, channels)
-        return d_theta.flatten(0, 1), picks, slots
+    def of_window(self, d_embedded: Tensor, tokens: Tensor | None, d_rows: Tensor | None) -> Tensor:
+        """The gradient of x [B, T, C]. Give the last two if the pass went on to a forecast."""
+        weights, ends = self.run.weights, self.ends
+        d_normed = linear(d_embedded, weights.embed.weight.T, dtype=self.wide).out
+        forecast = None if tokens is None else linear(tokens, *weights.project, dtype=self.wide).out
+        normed, statistics = ends["normed"], ends.get("statistics")
+        return embed_backward(d_normed, normed, statistics, d_rows, forecast, self.run.channels)
 
-    def _aggregation(
-        self, index: int, stages: dict[str, Activation], x: Tensor, d: Tensor, d_v: Tensor | None
-    ) -> Tensor:
-        """From theta's gradient `d` to that of [Z', X] before the GELU, or of X in `no_ccca`."""
-        layer, grads = self.run.weights.layers[index], self.gradients.layers[index]
-        inputs = list(stages.values())
-        if "condition" not in stages:
-            inputs.insert(0, Activation(x, None))
-        for name, (out, before) in zip(reversed([*stages, "score"]), inputs[::-1], strict=False):
-            heads = self.config.heads if name == "heads" else 1
-            self.jobs.append(Job(d, out, *grads[name], heads))
-            if name == "heads":
-                d = grouped(d, by_head(layer, self.config).mT, slope_at=before).out
-            else:
-                add = d_v if name == "mix" else None
-                d = linear(d, layer[name].weight.T, add=add, slope_at=before).out
-        return d
+    def _finish(
+        self, index: int, choice: int, saved: Named, d_out: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Undo `Pass._finish`. Returns the gradients of its x and of the GELU's input."""
+        run, layer, grads = self.run, self.run.weights.layers[index], self.gradients.layers[index]
+        last, norm = HALVES[choice]
+        summed, statistics = saved.pop(f"{last}_summed"), saved.pop(f"{last}_statistics")
+        d = norm_backward(d_out, summed, statistics, layer[norm], run.dropout(index, choice))
+        self.partials += [Partial(d.gain, grads[norm].weight), Partial(d.shift, grads[norm].bias)]
+        self.jobs.append(WeightGradient(d.product, saved.pop(f"{last}_hidden"), *grads[last]))
+        before = saved.pop(f"{last}_hidden_before")
+        dropout = run.dropout(index, EXPAND) if choice == CONTRACT else None
+        d_hidden = linear(d.product, layer[last].weight.T, slope_at=before, dropout=dropout).out
+        return d.residual, d_hidden
+
+    def _feed_forward(self, index: int, saved: Named, d_out: Tensor) -> Tensor:
+        d_x, d_hidden = self._finish(index, CONTRACT, saved, d_out)
+        expand, d_expand = (w.layers[index]["expand"] for w in (self.run.weights, self.gradients))
+        self.jobs.append(WeightGradient(d_hidden, saved.pop("contract_x"), *d_expand))
+        return _through(d_hidden, expand.weight, d_x, None)
+
+    def _mixing(self, index: int, saved: Named, d_out: Tensor) -> Tensor:
+        """Redistribution, pooling and aggregation."""
+        run, layer, grads = self.run, self.run.weights.layers[index], self.gradients.layers[index]
+        of_cycle, own, of_core = redistribution(layer)
+        d_of_cycle, d_own, d_of_core = redistribution(grads)
+        x, z = saved["update_x"], self.ends["z"]
+        d_x, d_hidden = self._finish(index, UPDATE, saved, d_out)
+        dropout = run.embedding_dropout if index == 0 else None
+        # The one large product runs beside the branch's small ones, and they add to it at the end.
+        direct = Aside(run.device, _through, d_hidden, own.weight, d_x, dropout)
+
+        d_share, d_theta = self._pool(saved, d_hidden, of_core.weight)
+        weights = layer["heads"].weight, layer["score"].weight
+        befores = saved.pop("heads_before"), saved.pop("mix_before")
+        d_heads, d_mix = score_heads_backward(d_theta, *weights, *befores)
+        d_condition = linear(
+            d_mix, layer["mix"].weight.T, slope_at=saved.pop("condition_before")
+        ).out
+        d_x = direct.result()
+        inputs = saved.pop("cycle_before"), saved.get("drawn_x", x)
+        d_cycle = condition_backward(
+            d_condition, layer["condition"].weight, *inputs, d_x, saved.get("rows"), dropout
+        )
+
+        projection, d_projection = layer["cycle_projection"], grads["cycle_projection"]
+        d_folded = torch.empty_like(saved["folded"], dtype=self.wide)
+        d_with_cycle, d_with_own = conditioning(grads)
+        self.jobs += [
+            WeightGradient(d_hidden, x, *d_own),
+            WeightGradient(d_hidden, z, d_folded),
+            WeightGradient(d_theta, saved["heads"], *grads["score"]),
+            WeightGradient(d_heads, saved["mix"], *grads["heads"]),
+            WeightGradient(d_mix, saved["condition"], *grads["mix"]),
+            WeightGradient(d_condition, saved["active"], *d_with_own),
+            WeightGradient(d_condition, saved["cycle"], d_with_cycle.weight),
+            WeightGradient(d_cycle, saved.get("drawn_z", z), *d_projection),
+            WeightGradient(d_share, saved["core"], d_of_core.weight),
+        ]
+        self.folds.append(FoldGradient(of_cycle, projection, d_of_cycle, d_projection, d_folded))
+        self.cycle_terms += [
+            Term(d_hidden, saved["folded"].T),
+            Term(d_cycle, projection.weight.T, saved.get("slots")),
+        ]
+        return d_x
+
+    def _pool(self, saved: Named, d_hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of the core's share [B, d], and of theta in the branch's rows."""
+        core, exchange = saved["core"], self.run.shard.exchange
+        places = saved.get("places", saved.get("picks"))
+        each = len(saved["heads"]) // len(core)
+        if places is not None and not exchange:
+            return core_backward(d_hidden, weight, len(core), places, each)
+        d_share, d_core = core_backward(d_hidden, weight, len(core))
+        if exchange:
+            d_core = (exchange.total(d_core) * saved["share"]).to(core.dtype)
+        if places is None:
+            d_theta = pool.expect_backward(d_core, saved["theta"], core, saved["score"])
+        else:
+            d_theta = pool.sample_backward(d_core, places, each)
+        return d_share, d_theta.flatten(0, 1)
+
+    def _work_off(self, like: Tensor, last: bool) -> None:
+        """Compute what has queued up."""
+        cycle = Aside(self.run.device, self._cycle, self.cycle_terms, self.d_z, last)
+        weight_gradients(like, self.jobs, self.partials)
+        fold_backward(like, self.folds)
+        self.d_z = cycle.result()
+        self.jobs, self.partials, self.folds, self.cycle_terms = [], [], [], []
+
+    def _cycle(self, terms: list[Term], d_z: Tensor | None, last: bool) -> Tensor:
+        add = None if d_z is None else Lookup(d_z)
+        d_z = linear(terms[0].x, terms[0].weight, terms=terms[1:], add=add, dtype=self.wide).out
+        if last:
+            table_gradient(d_z, self.run.phase, self.gradients.cycle)
+        return d_z
+
+
+def _through(d_hidden: Tensor, weight: Tensor, d_x: Tensor, dropout: Dropout | None) -> Tensor:
+    """The gradient of a half-layer's input: through its first product, plus the residual's."""
+    return linear(d_hidden, weight.T, add=Lookup(d_x), dropout=dropout).out

@@ -3,7 +3,7 @@
 Activations are rows (sample, channel). docs/architecture.md has the algebra that saves work.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -11,23 +11,26 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from carnet.kernels import pool
-from carnet.kernels.condition import condition
 from carnet.kernels.cycle import Cycle
+from carnet.kernels.drawn import take_drawn
 from carnet.kernels.embed import embed
-from carnet.kernels.fold import Affine, fold
-from carnet.kernels.grouped import grouped
-from carnet.kernels.linear import Activation, Lookup, linear
+from carnet.kernels.fold import fold
+from carnet.kernels.heads import score_heads
+from carnet.kernels.linear import Activation, Lookup, Term, linear
 from carnet.kernels.noise import Dropout, Noise
-from carnet.kernels.norm import residual_norm
-from carnet.kernels.redistribute import Folded, redistribute
+from carnet.kernels.norm import Normed, residual_norm
+from carnet.kernels.streams import Aside
 from carnet.kernels.window import Window
 from carnet.model.config import CARNetConfig
-from carnet.model.weights import LayerWeights, Weights, by_head, redistribution
+from carnet.model.saved import BRANCH, Named, Saved, present
+from carnet.model.weights import LayerWeights, Weights, conditioning, redistribution
 
 # Each random choice has a site: 0 is the embedding's dropout, then these for each layer in turn.
 POOL, UPDATE, EXPAND, CONTRACT = range(4)
+HALVES = {UPDATE: ("update", "update_norm"), CONTRACT: ("contract", "output_norm")}
 
 COPYING_DEVICES = ("cpu",)
+LAYERS_A_LAUNCH = 4  # whose tensors one kernel takes as arguments
 
 
 class Exchange(Protocol):
@@ -40,151 +43,208 @@ class Exchange(Protocol):
         """The sum of `part` over the devices."""
 
 
-class Tabled(NamedTuple):
-    """A layer's two cycle terms, which at inference depend on phase and channel alone."""
+class Shard(NamedTuple):
+    """Where one device's part of a batch lies in the whole, so that it draws what one would."""
 
-    condition: Lookup | None
-    redistribute: Lookup | None
+    first_sample: int = 0
+    first_channel: int = 0
+    exchange: Exchange | None = None  # if the channels are split
 
 
-class Shortcuts(NamedTuple):
-    """What a layer takes ready-made, since it does not depend on the input."""
+class LayerTerms(NamedTuple):
+    """What a layer takes ready-made, since it does not depend on the window.
+
+    The cycle's share comes as a `folded` weight or, at inference, as `tables` by phase and channel.
+    """
 
     bias: Tensor  # of the redistribution, with what was folded into it
-    cycle: Tensor | Tabled | None  # the folded weight [d, T], or tables
-    embedding: Tensor | None = None  # the embedding folded into the channel's share, [d, T]
+    folded: Tensor | None = None  # [d, T]
+    tables: tuple[Lookup, Lookup] | None = None  # for the aggregation, and the redistribution
+    embedding: Tensor | None = None  # the embedding folded into the channel's own share, [d, T]
 
 
-def fold_cycles(config: CARNetConfig, weights: Weights) -> list[Shortcuts]:
+def fold_cycles(weights: Weights) -> list[LayerTerms]:
     """Fold each layer's cycle projection into its redistribution."""
-    if config.variant == "no_cccr":
-        return [Shortcuts(layer["redistribute"].bias, None) for layer in weights.layers]
-    folds = (fold(redistribution(w, config)[0], w["cycle_projection"]) for w in weights.layers)
-    return [Shortcuts(bias, weight) for weight, bias in folds]
+    terms = []
+    for first in range(0, len(weights.layers), LAYERS_A_LAUNCH):
+        layers = weights.layers[first : first + LAYERS_A_LAUNCH]
+        outers = [redistribution(layer)[0] for layer in layers]
+        folds = fold(weights.embed.weight, outers, [layer["cycle_projection"] for layer in layers])
+        terms += [LayerTerms(bias, weight) for weight, bias in folds]
+    return terms
+
+
+def activate_cycle(layer: LayerWeights, z: Tensor, keep: bool) -> Activation:
+    """GELU(Z'), the cycle's half of the aggregation's input."""
+    return linear(z, *layer["cycle_projection"], gelu=True, keep=keep)
+
+
+def _condition_and_mix(
+    layer: LayerWeights, active: Tensor, cycle: Activation | Lookup, keep: bool
+) -> Named:
+    """The aggregation's wide stages, from GELU(X) and the cycle's half or its finished product."""
+    of_cycle, own = conditioning(layer)
+    if isinstance(cycle, Lookup):
+        stages = {"condition": linear(active, own.weight, add=cycle, gelu=True)}
+    else:
+        terms = [Term(cycle.out, of_cycle.weight)]
+        stages = {
+            "cycle": cycle,
+            "condition": linear(active, *own, terms=terms, gelu=True, keep=keep),
+        }
+    stages["mix"] = linear(stages["condition"].out, *layer["mix"], gelu=True, keep=keep)
+    befores = {f"{name}_before": stage.before for name, stage in stages.items()}
+    return present(active=active, **{name: s.out for name, s in stages.items()}, **befores)
+
+
+def _drawn_branch(layer: LayerWeights, x: Tensor, z: Tensor, kept: Named, picks: Tensor) -> Named:
+    """The branch in the drawn rows alone: those of `kept`, and computed again where it has none."""
+    places, rows, slots, (x, z, *taken) = take_drawn(x, [z, *kept.values()], picks)
+    branch = dict(zip(kept, taken, strict=True))
+    if len(branch) < len(BRANCH):
+        branch |= _condition_and_mix(layer, branch["active"], activate_cycle(layer, z, True), True)
+    return branch | present(drawn_x=x, drawn_z=z, places=places, rows=rows, slots=slots)
 
 
 @dataclass
 class Pass:
-    """One batch on its way through the network. With `noise` it trains, without it evaluates.
+    """One batch on its way through the network.
 
-    With `keep`, the forward pass stacks on `tape` what the backward pass takes off again.
+    With the generator's `state` it trains, and without it evaluates. With `keep` it fills `saved`.
+    The number of channels is that of the cycle table in `weights`.
     """
 
     config: CARNetConfig
     weights: Weights
-    shortcuts: Sequence[Shortcuts]
     phase: Tensor
-    noise: Noise | None = None
+    state: Tensor | None = None
     keep: bool = False
-    exchange: Exchange | None = None
-    tape: list[Tensor] = field(default_factory=list)
+    shard: Shard = field(default_factory=Shard)
+    saved: Saved = field(default_factory=Saved)
 
     def __post_init__(self) -> None:
-        config, weights = self.config, self.weights
-        self.cycle = Cycle(weights.cycle, self.phase, config.lookback, weights.embed.dtype)
-        # Only the k drawn rows of a sample have a gradient in the aggregation branch, unless an
-        # ablation uses its input or output elsewhere. A GPU is short of bandwidth and recomputes
-        # those rows. A CPU is short of arithmetic and copies them, which pays off sooner.
-        copies = self.phase.device.type in COPYING_DEVICES
-        self.sparse = (
-            self.noise is not None
-            and config.channels >= (1.25 if copies else 2) * config.d_core
-            and config.variant in ("full", "no_mhca")
-        )
-        self.recomputes = self.sparse and not copies
+        self.device, self.channels = self.phase.device, self.weights.cycle.shape[1]
+        # Only the k drawn rows of a sample have a gradient in the aggregation branch. A GPU is
+        # short of bandwidth and computes its wide stages again for those rows. A CPU is short of
+        # arithmetic and copies them, which pays off sooner.
+        self.copies = self.device.type in COPYING_DEVICES
+        least = (1.25 if self.copies else 2) * self.config.d_core
+        self.sparse = self.keep and self.state is not None and self.channels >= least
 
-    def site(self, index: int, choice: int) -> Noise | None:
-        return None if self.noise is None else self.noise._replace(site=1 + 4 * index + choice)
+    def noise(self, site: int) -> Noise | None:
+        return None if self.state is None else Noise(self.state, site, *self.shard[:2])
 
     def dropout(self, index: int, choice: int) -> Dropout | None:
-        noise, rate = self.site(index, choice), self.config.dropout
-        return Dropout(noise, rate, self.config.channels) if noise and rate else None
+        return self._dropout(1 + 4 * index + choice, self.config.dropout)
 
     @cached_property
     def embedding_dropout(self) -> Dropout | None:
-        rate = self.config.embedding_dropout
-        return Dropout(self.noise, rate, self.config.channels) if self.noise and rate else None
+        return self._dropout(0, self.config.embedding_dropout)
 
-    def save(self, *tensors: Tensor | None) -> None:
-        if self.keep:
-            self.tape += [tensor for tensor in tensors if tensor is not None]
+    def _dropout(self, site: int, rate: float) -> Dropout | None:
+        noise = self.noise(site)
+        return Dropout(noise, rate, self.channels) if noise and rate else None
 
-    def encode(self, window: Window) -> tuple[Tensor, Tensor | None]:
-        """The last layer's output [B·C, d] and the statistics of instance norm."""
-        wanted = self.keep or self.shortcuts[0].embedding is not None
-        x, normed, statistics = embed(
-            *self.weights.embed, window, self.config.instance_norm, self.embedding_dropout, wanted
+    def encode(
+        self, window: Window, add: Tensor | None = None, terms: Sequence[LayerTerms] = ()
+    ) -> tuple[Tensor, Tensor | None]:
+        """The last layer's tokens [B·C, d] and the statistics of instance norm.
+
+        `add` [B·C, d] joins the embedding. Without `terms`, the cycles are folded on the way.
+        """
+        layers, keep = self.weights.layers, self.keep
+        folding = None if terms else Aside(self.device, fold_cycles, self.weights)
+        x, active, normed, statistics, z = embed(
+            *self.weights.embed,
+            window,
+            norm=self.config.instance_norm,
+            cycle=None if terms and terms[0].tables else Cycle(self.weights.cycle, self.phase),
+            add=add,
+            dropout=self.embedding_dropout,
+            keep=keep or bool(terms and terms[0].embedding is not None),
         )
-        self.save(normed)
-        for index, layer in enumerate(self.weights.layers):
-            hidden = self._redistribute(index, x, normed)
-            x = self._finish(hidden, x, layer["update"], layer["update_norm"], index, UPDATE)
+        keep_branch = keep and (self.copies or not self.sparse)
+
+        def start_cycle(index: int) -> Aside[Activation] | None:
+            if z is None or index == len(layers):
+                return None
+            return Aside(self.device, activate_cycle, layers[index], z, keep_branch)
+
+        upcoming = start_cycle(0)
+        terms = folding.result() if folding else terms
+        for index, (layer, ready) in enumerate(zip(layers, terms, strict=True)):
+            cycle = upcoming.result() if upcoming else ready.tables and ready.tables[0]
+            assert cycle is not None
+            upcoming = start_cycle(index + 1)
+            saved = present(folded=ready.folded)
+            branch = _condition_and_mix(layer, active, cycle, keep_branch)
+            del cycle
+            core, drawing = self._aggregate(index, x, z, branch, saved)
+            del branch
+            hidden = self._redistribute(layer, ready, x, normed, z, core)
+            x = self._finish(index, UPDATE, hidden, x, saved).out
             dropout = self.dropout(index, EXPAND)
-            hidden = linear(x, *layer["expand"], gelu=True, keep=self.keep, dropout=dropout)
-            x = self._finish(hidden, x, layer["contract"], layer["output_norm"], index, CONTRACT)
-        self.save(x, statistics)
+            hidden = linear(x, *layer["expand"], gelu=True, keep=keep, dropout=dropout)
+            x, active, *_ = self._finish(index, CONTRACT, hidden, x, saved)
+            if keep:
+                self.saved.layers.append(saved | (drawing.result() if drawing else {}))
+        if keep:
+            self.saved.ends = present(normed=normed, statistics=statistics, z=z)
         return x, statistics
 
-    def aggregation(
-        self, layer: LayerWeights, cycle: Cycle | Lookup, x: Tensor, keep: bool
-    ) -> Iterator[tuple[str, Activation]]:
-        """The aggregation branch up to the input of `score`: each map's name and activation."""
-        if self.config.variant != "no_ccca":
-            if isinstance(cycle, Lookup):
-                own = layer["condition"].weight[:, self.config.d_model :]
-                stage = linear(x, own, gelu_input=True, lookup=cycle, gelu=True)
-            else:
-                stage = condition(cycle, *layer["cycle_projection"], x, keep)
-                yield "cycle_projection", stage
-                stage = linear(stage.out, *layer["condition"], gelu=True, keep=keep)
-            yield "condition", stage
-            x = stage.out
-        yield "mix", (stage := linear(x, *layer["mix"], gelu=True, keep=keep))
-        if self.config.variant != "no_mhca":
-            weight = by_head(layer, self.config)
-            yield "heads", grouped(stage.out, weight, layer["heads"].bias, gelu=True, keep=keep)
-
-    def _redistribute(self, index: int, x: Tensor, normed: Tensor | None) -> Activation:
-        config, layer, ready = self.config, self.weights.layers[index], self.shortcuts[index]
-        tabled = ready.cycle if isinstance(ready.cycle, Tabled) else Tabled(None, None)
-        keep = self.keep and not self.recomputes
-        _, own, of_core = redistribution(layer, config)
-        source, weight, last = x, own.weight, x
-        kept: list[Tensor | None] = []
-        for name, stage in self.aggregation(layer, tabled.condition or self.cycle, x, keep):
-            last = stage.out
-            if keep:
-                kept += stage
-            if name == "condition" and config.variant == "no_cccr":
-                source = last
-        core = self._pool(index, linear(last, *layer["score"]).out, kept)
-        if ready.embedding is not None and normed is not None:
-            source, weight = normed, ready.embedding
-        share = Folded(self.cycle, ready.cycle) if isinstance(ready.cycle, Tensor) else None
-        sample_bias = linear(core, of_core.weight, ready.bias).out
-        return redistribute(source, weight, sample_bias, share or tabled.redistribute, self.keep)
-
-    def _pool(self, index: int, theta: Tensor, kept: list[Tensor | None]) -> Tensor:
-        """The core. The branch's `kept` activations go on the tape, in the rows that matter."""
-        theta = theta.view(-1, self.config.channels, self.config.d_core)
-        if noise := self.site(index, POOL):
-            core, score, picks = pool.sample(theta, noise)
-            if kept and self.sparse:
-                rows = self.cycle.picked(picks).rows()
-                kept = [t if t is None else t.index_select(0, rows) for t in kept]
-            self.save(*kept, picks)
+    def _aggregate(
+        self, index: int, x: Tensor, z: Tensor | None, branch: Named, saved: Named
+    ) -> tuple[Tensor, Aside[Named] | None]:
+        """The core from the `branch` so far, and the work on its drawn rows if there is any."""
+        layer, drawing = self.weights.layers[index], None
+        theta, heads, before = score_heads(branch["mix"], layer["heads"], layer["score"], self.keep)
+        theta = theta.view(-1, self.channels, self.config.d_core)
+        if noise := self.noise(1 + 4 * index + POOL):
+            core, score, saved["picks"] = pool.sample(theta, noise)
         else:
             core, score = pool.expect(theta)
-            self.save(*kept, theta, score)
-        if self.exchange:
-            core, share = self.exchange.pool(core, score, noise is not None)
-            self.save(share)
-        self.save(core)
-        return core
+            saved |= {"theta": theta, "score": score}
+        if self.sparse and not self.copies:
+            branch = {"active": branch["active"]}
+        branch |= present(heads=heads, heads_before=before)
+        if self.sparse:
+            drawing = Aside(self.device, _drawn_branch, layer, x, z, branch, saved["picks"])
+        elif self.keep:
+            saved |= branch
+        if self.shard.exchange:
+            core, saved["share"] = self.shard.exchange.pool(core, score, noise is not None)
+        saved["core"] = core
+        return core, drawing
+
+    def _redistribute(
+        self,
+        layer: LayerWeights,
+        ready: LayerTerms,
+        x: Tensor,
+        normed: Tensor | None,
+        z: Tensor | None,
+        core: Tensor,
+    ) -> Activation:
+        """GELU([Z', X, core]·Wᵀ + b), as a sum of each part's product."""
+        _, own, of_core = redistribution(layer)
+        weight, terms = own.weight, [Term(core, of_core.weight)]
+        if ready.embedding is not None and normed is not None:
+            x, weight = normed, ready.embedding
+        if ready.folded is not None and z is not None:
+            terms.append(Term(z, ready.folded))
+        table = ready.tables[1] if ready.tables else None
+        return linear(x, weight, ready.bias, terms=terms, add=table, gelu=True, keep=self.keep)
 
     def _finish(
-        self, hidden: Activation, x: Tensor, last: Affine, norm: Affine, index: int, choice: int
-    ) -> Tensor:
-        result = residual_norm(hidden.out, last, x, norm, self.dropout(index, choice), self.keep)
-        self.save(x, *hidden, *result[1:])
-        return result.out
+        self, index: int, choice: int, hidden: Activation, x: Tensor, saved: Named
+    ) -> Normed:
+        """A half-layer's last product, residual and LayerNorm."""
+        (last, norm), layer = HALVES[choice], self.weights.layers[index]
+        activate = choice == CONTRACT and index + 1 < self.config.layers
+        dropout = self.dropout(index, choice)
+        done = residual_norm(hidden.out, layer[last], x, layer[norm], dropout, self.keep, activate)
+        if self.keep:
+            kept = present(x=x, hidden=hidden.out, hidden_before=hidden.before)
+            kept |= present(summed=done.summed, statistics=done.statistics)
+            saved |= {f"{last}_{name}": tensor for name, tensor in kept.items()}
+        return done

@@ -1,50 +1,63 @@
 """The public module: one set of parameters, run by either backend."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from carnet.errors import CarnetError
-from carnet.model.autograd import describe, fused_forward
+from carnet.model.autograd import fused_forward, under_transform
 from carnet.model.config import CARNetConfig
-from carnet.model.reference import Reference
+from carnet.model.forward import Shard
+from carnet.model.operators import describe
+from carnet.model.reference import Draws, Reference
 
 BACKENDS = ("auto", "reference", "fused")
 SMALL = 2**16  # batch × channels × d_model below which a CPU's time goes on calls, not arithmetic
 
 
-def check_batch(config: CARNetConfig, device: torch.device, x: Tensor, phase: Tensor) -> None:
-    """Refuse what kernels would otherwise read out of bounds."""
-    if x.ndim != 3 or x.shape[1] != config.lookback or x.shape[2] != config.channels:
+def check_batch(config: CARNetConfig, cycle: Tensor, x: Tensor, phase: Tensor | int) -> Tensor:
+    """Refuse what kernels would read out of bounds. Returns the phases as int64 [B], beside x."""
+    if x.ndim != 3 or x.shape[1] != config.lookback or x.shape[2] != cycle.shape[1]:
         raise CarnetError(
             f"x has shape {list(x.shape)}, but this model takes [batch, lookback, channels] = "
-            f"[batch, {config.lookback}, {config.channels}]."
+            f"[batch, {config.lookback}, {cycle.shape[1]}]."
         )
-    if phase.ndim != 1 or phase.shape[0] != x.shape[0] or phase.is_floating_point():
+    if x.device != cycle.device:
         raise CarnetError(
-            f"phase must hold one integer for each of the {x.shape[0]} samples, but it is "
-            f"{phase.dtype} of shape {list(phase.shape)}."
+            f"x is on {x.device} and the model on {cycle.device}. Move one with .to()."
         )
-    if x.device != device:
-        raise CarnetError(f"x is on {x.device} and the model on {device}. Move one with .to().")
+    if isinstance(phase, int | Integral):
+        return torch.full((x.shape[0],), int(phase) % config.cycle, device=x.device)
+    phase = torch.as_tensor(phase)
+    if phase.shape not in ((), x.shape[:1]) or (phase.is_floating_point() and phase.numel()):
+        raise CarnetError(
+            f"phase must be an integer, or hold one integer for each of the {x.shape[0]} samples, "
+            f"but it is {phase.dtype} of shape {list(phase.shape)}."
+        )
+    return phase.to(x.device, torch.int64).expand(x.shape[0])
 
 
 class CARNet(Reference):
-    """`model(x [B, T, C], phase [B]) -> [B, H, C]`.
+    """`model(x [B, T, C], phase) -> [B, H, C]`.
 
-    `phase` is the position in the cycle of each sample's first forecast step, taken mod W.
-    "reference" is plain PyTorch. "fused" runs GPU kernels where it can and their PyTorch twins
-    elsewhere, and has first derivatives only. "auto" is "fused", but for small batches on a CPU,
-    where the reference is quicker. All have one state dict, and draw from PyTorch's generator.
+    `phase` is the position in the cycle of the first forecast step, taken mod W: an integer, or
+    one for each sample. "reference" is plain PyTorch. "fused" runs GPU kernels where it can and
+    their PyTorch twins elsewhere. "auto" is "fused", but for small batches on a CPU, where the
+    reference is quicker. Ablations, second derivatives and `torch.func` always take the reference.
+    All have one state dict, and draw from PyTorch's generator.
     """
 
     def __init__(self, config: CARNetConfig, backend: str = "auto") -> None:
         if backend not in BACKENDS:
             raise CarnetError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
         super().__init__(config)
-        self.backend = "fused" if backend == "auto" else backend
-        self._auto = backend == "auto"
+        self.backend = (
+            "fused" if backend != "reference" and config.variant == "full" else "reference"
+        )
+        self._auto = backend == "auto" or config.variant != "full"
         names = [name for name, _ in self.named_parameters()]
         self._spec = describe(config, names)
         self._parts = [
@@ -53,16 +66,54 @@ class CARNet(Reference):
             if isinstance(part, nn.Linear | nn.LayerNorm)
         ]
 
-    def forward(self, x: Tensor, phase: Tensor) -> Tensor:
-        check_batch(self.config, self.cycle.device, x, phase)
-        x, phase = x.to(self.cycle.dtype), phase.to(x.device, torch.int64)
-        if self.prefers_reference(x, SMALL) or self.altered():
+    def forward(self, x: Tensor, phase: Tensor | int) -> Tensor:
+        phase, x = check_batch(self.config, self.cycle, x, phase), x.to(self.cycle.dtype)
+        if self._takes_reference(x):
             return super().forward(x, phase)
-        state = torch.randint(2**31, (2,), device=x.device) if self.training else None
-        return self.fused(x, phase, state)
+        return self.fused(x, phase, self._state())
+
+    def tokens(
+        self,
+        x: Tensor,
+        phase: Tensor | int,
+        add: Tensor | None = None,
+        channels: Tensor | None = None,
+        shard: Shard | None = None,
+    ) -> Tensor:
+        """The trunk: everything before the projection, as one token [B, c, d] for each channel.
+
+        `add` broadcasts to [B, c, d] and joins the embedding. `channels` [c] says which of the
+        model's channels `x` [B, T, c] holds, in any order and with repeats; by default, all.
+        Among ranks, `shard` places this one's samples or channels in the whole batch.
+        """
+        cycle = self.cycle
+        if channels is not None:  # unlike indexing, this sums its gradient in a fixed order
+            cycle = F.embedding(torch.as_tensor(channels, device=cycle.device), cycle.T).T
+        phase, x = check_batch(self.config, cycle, x, phase), x.to(cycle.dtype)
+        shape = x.shape[0], x.shape[2], self.config.d_model
+        add = None if add is None else add.to(x.device).expand(shape)
+        if shard is None and self._takes_reference(x):
+            draws = Draws() if self.training else None
+            return self.reference_tokens(x, phase, draws, add, cycle).to(x.dtype)
+        if shard is not None and (self.backend != "fused" or self.altered() or not x.numel()):
+            raise CarnetError("Ranks need the fused model, and a sample and a channel each.")
+        return self._fused(cycle, x, add, phase, self._state(), False, shard).view(shape)
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a pass is known to leave the host alone, so that a CUDA graph can hold it."""
+        hooked = self._forward_hooks or self._forward_pre_hooks
+        return type(self) is CARNet and not hooked and self._altered_part() is None
+
+    def _takes_reference(self, x: Tensor) -> bool:
+        transformed = not torch.compiler.is_compiling() and under_transform()
+        return transformed or self.prefers_reference(x, SMALL) or self.altered()
+
+    def _state(self) -> Tensor | None:
+        return torch.randint(2**31, (2,), device=self.cycle.device) if self.training else None
 
     def prefers_reference(self, x: Tensor, small: int) -> bool:
-        if self.backend == "reference" or x.shape[0] == 0:
+        if self.backend == "reference" or x.numel() == 0:
             return True
         if not self._auto or not x.is_cpu or torch.compiler.is_compiling():
             return False
@@ -73,37 +124,51 @@ class CARNet(Reference):
 
         The fused passes read the submodules' weights and never call them.
         """
-        cycle = self.config.cycle, self.config.channels
-        if len(self.layers) != self.config.layers or self.cycle.shape != cycle:
-            return self._refuse("cycle or layers")
-        for layer in self.layers:
-            if layer._forward_hooks or layer._forward_pre_hooks:
-                return self._refuse("layers")
-        for path, kind, shape in self._parts:
-            part = self._part(path)
-            hooked = part._forward_hooks or part._forward_pre_hooks
-            if hooked or type(part) is not kind or part.bias is None or part.weight.shape != shape:
-                return self._refuse(".".join(path))
-        return False
-
-    def _refuse(self, name: str) -> bool:
-        if not self._auto:
+        name = self._altered_part()
+        if name is not None and not self._auto:
             raise CarnetError(
                 f"The fused model cannot follow a hook on, or a replacement of, `{name}`. "
                 "Build it with backend='auto' or 'reference'."
             )
-        return True
+        return name is not None
+
+    def _altered_part(self) -> str | None:
+        cycle = self.config.cycle, self.config.channels
+        if len(self.layers) != self.config.layers or self.cycle.shape != cycle:
+            return "cycle or layers"
+        for layer in self.layers:
+            if layer._forward_hooks or layer._forward_pre_hooks:
+                return "layers"
+        for path, kind, shape in self._parts:
+            part = self._part(path)
+            hooked = part._forward_hooks or part._forward_pre_hooks
+            if hooked or type(part) is not kind or part.bias is None or part.weight.shape != shape:
+                return ".".join(path)
+        return None
 
     def fused(self, x: Tensor, phase: Tensor, state: Tensor | None) -> Tensor:
-        """The fused pass. It trains given the generator's `state`, int64 (seed, step)."""
+        """The fused forecast. It trains given the generator's `state`, int64 (seed, step)."""
+        return self._fused(self.cycle, x, None, phase, state, True, None)
+
+    def _fused(
+        self,
+        cycle: Tensor,
+        x: Tensor,
+        add: Tensor | None,
+        phase: Tensor,
+        state: Tensor | None,
+        to_forecast: bool,
+        shard: Shard | None,
+    ) -> Tensor:
         dtype, kind = x.dtype, x.device.type
         if torch.is_autocast_enabled(kind) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(kind)
-        tensors: list[Tensor] = [self.cycle]  # by name, which unlike `parameters()` survives tying
+        tensors = [cycle]  # by name, which unlike `parameters()` survives tying
         for path, _, _ in self._parts:
             part = self._part(path)
             tensors += [part.weight, part.bias]
-        return fused_forward(tensors, x, phase, state, self._spec, dtype).to(x.dtype)
+        y = fused_forward(tensors, x, add, phase, state, self._spec, dtype, to_forecast, shard)
+        return y.to(x.dtype)
 
     def _part(self, path: list[str]) -> Any:
         part: Any = self

@@ -1,37 +1,17 @@
 """Holding the fused model to the reference, by the rule of `carnet.kernels.agreement`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
-from itertools import count
 
 import torch
 from torch import Tensor
 
 from carnet.kernels.agreement import Gap, gap
-from carnet.kernels.noise import Dropout, Noise, drop_twin
+from carnet.model.autograd import picks_of
 from carnet.model.config import CARNetConfig
+from carnet.model.draws import GivenDraws
 from carnet.model.module import CARNet
 from carnet.model.precision import autocast
-from carnet.model.reference import Chance
-
-
-class Given(Chance):
-    """Given `picks` for each layer, and the fused model's dropout masks for `state`, if any."""
-
-    def __init__(self, picks: Iterable[Tensor], state: Tensor | None = None) -> None:
-        self.picks: Iterator[Tensor] = iter(picks)
-        self.state, self.sites = state, count()
-
-    def dropout(self, x: Tensor, rate: float) -> Tensor:
-        site = next(self.sites)
-        if self.state is None or not rate:
-            return x
-        dropout = Dropout(Noise(self.state.to(x.device), site), rate, x.shape[1])
-        return drop_twin(x.flatten(0, 1), dropout).view(x.shape)
-
-    def pick(self, theta: Tensor) -> Tensor:
-        next(self.sites)
-        return next(self.picks).to(theta.device, torch.int64)
 
 
 def random_model(config: CARNetConfig, seed: int = 0) -> CARNet:
@@ -68,15 +48,14 @@ def compare(
     x = x.detach().requires_grad_()
     with autocast(dtype, x.device):
         y = model.fused(x, phase, state)
-    saved = getattr(y.grad_fn, "saved_tensors", ())
-    picks = [t for t in saved if t is not None and t.dtype == torch.int32]
+    picks = [] if state is None else picks_of(y.grad_fn)
     d_out = torch.randn(y.shape, generator=torch.Generator().manual_seed(0))
     ours = _results(model, x, y, d_out)
 
     def reference(network: CARNet, inputs: Tensor, products: torch.dtype) -> Mapping[str, Tensor]:
         with autocast(products, inputs.device):
-            chance = None if state is None else Given(picks, state)
-            out = network.reference(inputs, phase.to(inputs.device), chance)
+            draws = None if state is None else GivenDraws(picks, state)
+            out = network.reference(inputs, phase.to(inputs.device), draws)
         return _results(network, inputs, out, d_out)
 
     stock = reference(model, x, dtype)

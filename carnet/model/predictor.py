@@ -53,8 +53,8 @@ class Predictor:
         return Predictor, (self.model, self.precision, self._exchange)
 
     @torch.no_grad()
-    def __call__(self, x: Tensor, phase: Tensor) -> Tensor:
-        check_batch(self.model.config, self.device, x, phase)
+    def __call__(self, x: Tensor, phase: Tensor | int) -> Tensor:
+        phase = check_batch(self.model.config, self.model.cycle, x, phase)
         shares = self.device.type in _GRAPH_DEVICES or self._exchange
         if not shares or is_capturing(self.device):
             return self._directly(x, phase)
@@ -84,7 +84,7 @@ class Predictor:
         return replay().clone()
 
     def _directly(self, x: Tensor, phase: Tensor) -> Tensor:
-        return self._forecast(x.float(), phase.to(self.device, torch.int64).contiguous())
+        return self._forecast(x.float(), phase.contiguous())
 
     def _forecast(self, x: Tensor, phase: Tensor) -> Tensor:
         # With its tables ready, the fused pass wins sooner than in the module.

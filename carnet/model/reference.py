@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from carnet.model.config import CARNetConfig
 
 
-class Chance:
+class Draws:
     """The random choices of training. Parity checks put given ones in their place."""
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
@@ -19,11 +19,11 @@ class Chance:
         return (theta - (-uniform.log()).log()).argmax(1)
 
 
-def pool(theta: Tensor, chance: Chance | None) -> Tensor:
+def pool(theta: Tensor, draws: Draws | None) -> Tensor:
     """Reduce `theta` [B, C, k] over channels: by a draw in training, else by its expectation."""
-    if chance is None:
+    if draws is None:
         return (theta.softmax(1) * theta).sum(1)
-    return theta.gather(1, chance.pick(theta.detach())[:, None])[:, 0]
+    return theta.gather(1, draws.pick(theta.detach())[:, None])[:, 0]
 
 
 def standardise(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,15 +67,15 @@ class Layer(nn.Module):
         self.contract = nn.Linear(config.d_ff, d)
         self.output_norm = nn.LayerNorm(d)
 
-    def forward(self, x: Tensor, z: Tensor, chance: Chance | None) -> Tensor:
+    def forward(self, x: Tensor, z: Tensor, draws: Draws | None) -> Tensor:
         def drop(t: Tensor) -> Tensor:
-            return chance.dropout(t, self.rate) if chance else t
+            return draws.dropout(t, self.rate) if draws else t
 
         both = torch.cat([self.cycle_projection(z), x], 2)
         v = x if self.variant == "no_ccca" else F.gelu(self.condition(F.gelu(both)))
         s = F.gelu(self.mix(v))
         theta = self.score(s if self.variant == "no_mhca" else F.gelu(self.heads(s)))
-        core = pool(theta, chance)[:, None].expand_as(theta)
+        core = pool(theta, draws)[:, None].expand_as(theta)
         joined = torch.cat([v if self.variant == "no_cccr" else both, core], 2)
         x = self.update_norm(x + drop(self.update(F.gelu(self.redistribute(joined)))))
         return self.output_norm(x + drop(self.contract(drop(F.gelu(self.expand(x))))))
@@ -93,22 +93,38 @@ class Reference(nn.Module):
         self.project = nn.Linear(config.d_model, config.horizon)
 
     def forward(self, x: Tensor, phase: Tensor) -> Tensor:
-        return self.reference(x, phase, Chance() if self.training else None)
+        return self.reference(x, phase, Draws() if self.training else None)
 
-    def cycle_at(self, positions: Tensor) -> Tensor:
-        return self.cycle[positions]
-
-    def reference(self, x: Tensor, phase: Tensor, chance: Chance | None) -> Tensor:
-        """[B, T, C] and [B] to [B, H, C]. Without `chance` it evaluates."""
-        config = self.config
-        if config.instance_norm:
+    def reference(self, x: Tensor, phase: Tensor, draws: Draws | None) -> Tensor:
+        """[B, T, C] and [B] to [B, H, C]. Without `draws` it evaluates."""
+        if self.config.instance_norm:
             x, mean, deviation = standardise(x)
-        steps = torch.arange(config.lookback, device=x.device)
-        z = self.cycle_at((phase[:, None] + steps) % config.cycle).mT
-        hidden = self.embed(x.mT)
-        if chance:
-            hidden = chance.dropout(hidden, config.embedding_dropout)
+        y = self.project(self._encode(x, phase, draws, None, self.cycle)).mT.to(x.dtype)
+        return y * deviation + mean if self.config.instance_norm else y
+
+    def reference_tokens(
+        self,
+        x: Tensor,
+        phase: Tensor,
+        draws: Draws | None,
+        add: Tensor | None = None,
+        cycle: Tensor | None = None,
+    ) -> Tensor:
+        """The same as far as the projection's input [B, C, d], with another `cycle` if given."""
+        x = standardise(x)[0] if self.config.instance_norm else x
+        return self._encode(x, phase, draws, add, self.cycle if cycle is None else cycle)
+
+    def cycle_at(self, cycle: Tensor, positions: Tensor) -> Tensor:
+        return cycle[positions]
+
+    def _encode(
+        self, x: Tensor, phase: Tensor, draws: Draws | None, add: Tensor | None, cycle: Tensor
+    ) -> Tensor:
+        steps = torch.arange(self.config.lookback, device=x.device)
+        z = self.cycle_at(cycle, (phase[:, None] + steps) % self.config.cycle).mT
+        hidden = self.embed(x.mT) if add is None else self.embed(x.mT) + add
+        if draws:
+            hidden = draws.dropout(hidden, self.config.embedding_dropout)
         for layer in self.layers:
-            hidden = layer(hidden, z, chance)
-        y = self.project(hidden).mT.to(x.dtype)
-        return y * deviation + mean if config.instance_norm else y
+            hidden = layer(hidden, z, draws)
+        return hidden

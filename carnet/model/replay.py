@@ -1,12 +1,15 @@
 """Repeated work as a CUDA graph."""
 
 import gc
+import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
 
 R = TypeVar("R")
+
+_capturing = threading.Lock()  # a capture starts by waiting for the device, which breaks any other
 
 
 class Replayed(Generic[R]):
@@ -27,13 +30,17 @@ class Replayed(Generic[R]):
             return self.work()
         with torch.cuda.device(self.device):
             if self.graph is None:
-                stream = torch.cuda.current_stream()
-                if stream == torch.cuda.default_stream():  # which cannot be captured
-                    stream = torch.cuda.Stream()
-                gc.collect()  # freeing a dead graph during the capture would break it
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                    self.result = self.work()
-                self.graph = graph
+                with _capturing:
+                    self.graph = self._capture()
             self.graph.replay()
         return self.result
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        stream = torch.cuda.current_stream()
+        if stream == torch.cuda.default_stream():  # which cannot be captured
+            stream = torch.cuda.Stream()
+        gc.collect()  # freeing a dead graph during the capture would break it
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            self.result = self.work()
+        return graph

@@ -19,6 +19,11 @@ class Weights(NamedTuple):
     layers: list[LayerWeights]
     project: Affine
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the products."""
+        return self.embed.weight.dtype
+
 
 def arrange(named: Mapping[str, Tensor], config: CARNetConfig) -> Weights:
     """Group tensors named as in the state dict. Nothing is copied."""
@@ -55,12 +60,13 @@ def cast(named: Mapping[str, Tensor], config: CARNetConfig, dtype: torch.dtype) 
     return arrange(ready, config)
 
 
-def redistribution(layer: LayerWeights, config: CARNetConfig) -> tuple[Affine, Affine, Affine]:
-    """The redistribution's shares for the cycle (empty in `no_cccr`), the channel and the core."""
-    whole, core, own = layer["redistribute"], -config.d_core, -config.d_core - config.d_model
-    return whole.inputs(0, own), whole.inputs(own, core), whole.inputs(core)
+def conditioning(layer: LayerWeights) -> tuple[Affine, Affine]:
+    """The shares of the aggregation's first map for the cycle and for the channel."""
+    whole = layer["condition"]
+    return whole.inputs(0, len(whole.bias)), whole.inputs(len(whole.bias))
 
 
-def by_head(layer: LayerWeights, config: CARNetConfig) -> Tensor:
-    """The grouped weight as [heads, outputs, inputs]."""
-    return layer["heads"].weight.unflatten(0, (config.heads, -1))
+def redistribution(layer: LayerWeights) -> tuple[Affine, Affine, Affine]:
+    """The redistribution's shares for the cycle, the channel and the core."""
+    whole, d = layer["redistribute"], len(layer["redistribute"].bias)
+    return whole.inputs(0, d), whole.inputs(d, 2 * d), whole.inputs(2 * d)

@@ -43,12 +43,3 @@ def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else "MPS"
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning a CPU batch's memory to the system, to fault it in for the next.
-
-    It keeps twice the largest block, of up to 32 MiB, that it has seen freed. This one is never
-    touched. Without it a small step spends a sixth of its time in page faults.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

@@ -1,9 +1,15 @@
 """The training losses."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from carnet.errors import CarnetError
+
+# (forecast, truth), each [B, H, C], to their mean loss
+LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class Loss(NamedTuple):
@@ -33,3 +39,18 @@ LOSSES = {"mse": Loss(squared=1), "l1": Loss(absolute=1), "frequency": Loss(0, 0
 def masked_error(forecast: Tensor, truth: Tensor) -> Tensor:
     """forecast - truth, and 0 where the truth is missing."""
     return torch.where(truth.isnan(), 0, forecast.float() - truth)
+
+
+def summed(loss: Loss | LossFunction, forecast: Tensor, truth: Tensor) -> Tensor:
+    """The loss times its number of cells. To a function, a missing truth equals the forecast."""
+    if isinstance(loss, Loss):
+        return loss.total(masked_error(forecast, truth))
+    missing, forecast = truth.isnan(), forecast.float()
+    fixed = forecast.detach()
+    mean = loss(torch.where(missing, fixed, forecast), torch.where(missing, fixed, truth))
+    if not isinstance(mean, Tensor) or mean.ndim or not mean.requires_grad:
+        raise CarnetError(
+            "The loss function must return one number as a tensor that depends on the forecast, "
+            "such as (forecast - truth).abs().mean()."
+        )
+    return mean * truth.numel()

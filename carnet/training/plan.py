@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from carnet.errors import CarnetError
-from carnet.training.losses import LOSSES
+from carnet.training.losses import LOSSES, LossFunction
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Plan:
     patience: int = 3  # epochs without a better validation MSE before stopping
     batch_size: int = 32
     learning_rate: float = 1e-4
-    loss: str = "mse"
+    loss: str | LossFunction = "mse"
     average: bool = False  # validate and keep a running mean of the weights over about an epoch
     seed: int = 2024
     precision: str = "auto"
@@ -32,8 +32,10 @@ class Plan:
             object.__setattr__(self, name, int(value))
         if not 0 < self.learning_rate < math.inf:
             raise CarnetError(f"learning_rate must be above 0, not {self.learning_rate!r}.")
-        if self.loss not in LOSSES:
-            raise CarnetError(f"loss must be one of {', '.join(LOSSES)}, not {self.loss!r}.")
+        if not callable(self.loss) and self.loss not in tuple(LOSSES):
+            raise CarnetError(
+                f"loss must be one of {', '.join(LOSSES)} or a function, not {self.loss!r}."
+            )
 
     def rate(self, epoch: int) -> float:
         """The learning rate of `epoch`, from 1.

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from carnet.errors import CarnetError
+from carnet.kernels.cards import free_gpu_memory
 from carnet.model.inference import Inference
 from carnet.model.module import CARNet
 from carnet.model.precision import autocast, compute_dtype
 from carnet.model.weights import cast
-from carnet.training.devices import free_gpu_memory, keep_freed_memory
 from carnet.training.losses import masked_error
 from carnet.training.step import is_fused
 from carnet.training.windows import Windows
@@ -25,8 +25,15 @@ class Score(NamedTuple):
     mae: float
 
 
-def lookback_of(model: Any, lookback: int | None) -> int:
-    return model.config.lookback if lookback is None else lookback
+def lookback_of(model: Any, windows: Windows, given: int | None) -> int:
+    """The look-back that was `given`, or else the model's own, or else that of the windows."""
+    configured = getattr(getattr(model, "config", None), "lookback", None)
+    if not (lookback := given or configured or windows.own_lookback()):
+        raise CarnetError(
+            "The model has no config.lookback, and the first window has no rows before it. "
+            "Pass lookback, the number of rows that the model reads."
+        )
+    return lookback
 
 
 class _Reader:
@@ -36,7 +43,7 @@ class _Reader:
         self, model: nn.Module, windows: Windows, lookback: int | None, precision: str
     ) -> None:
         self.model, self.windows = model.eval(), windows
-        self.lookback, self.device = lookback_of(model, lookback), windows.values.device
+        self.lookback, self.device = lookback_of(model, windows, lookback), windows.values.device
         self.dtype = compute_dtype(precision, self.device)
         windows.check(self.lookback)
         self.inference, self.cycle, self.row_width = None, 1, 8192
@@ -91,7 +98,6 @@ def _batches(readers: list[_Reader], windows: Windows) -> Iterator[tuple[Tensor,
     if device.type == "cuda":
         fitting = free_gpu_memory(device) // (2 * 4 * max(reader.row_width for reader in readers))
         rows = min(parallel.collect(min(_GPU_ROWS, 1 << max(fitting, 1).bit_length() - 1)))
-    keep_freed_memory()
     origins = windows.origins.cpu()
     phase = windows.phase[origins.to(windows.phase.device)].cpu()
     order = (phase % readers[0].cycle).argsort(stable=True)[parallel.samples(len(origins))]

@@ -15,6 +15,7 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from carnet.errors import CarnetError
+from carnet.model.config import CARNetConfig
 from carnet.training.checkpoint import Checkpoint
 from carnet.training.plan import Plan
 from carnet.training.scoring import lookback_of, score
@@ -54,7 +55,7 @@ class Run:
         name: str = "training",
     ) -> None:
         self.plan, self.validation, self.name = plan, validation, name
-        self.lookback, device = lookback_of(model, lookback), training.values.device
+        self.lookback, device = lookback_of(model, training, lookback), training.values.device
         training = training.at(training.origins[training.origins >= self.lookback])
         if not len(training) or not len(validation):
             raise CarnetError(
@@ -68,7 +69,7 @@ class Run:
         self.checkpoint, parallel = None, training.parallel
         if checkpoint:
             config = getattr(model, "config", None)
-            if config and parallel.by_channel:
+            if isinstance(config, CARNetConfig) and parallel.by_channel:
                 config = replace(config, channels=parallel.channels)
             job = {key: getattr(training, key) for key in ("values", "truth", "phase", "origins")}
             job |= {"validation": validation.origins, **self._by_parameter(best=self.best)}
@@ -189,7 +190,7 @@ def finish(runs: Sequence[Run]) -> None:
         for run in runs:
             if run.stream:  # after an interruption, queued steps still write to the run's buffers
                 run.stream.synchronize()
-            run.step.flat.release(run.best)
+            run.step.close(run.best)
             run.step.model.eval()
 
 
@@ -204,8 +205,8 @@ def train(
 ) -> list[Epoch]:
     """Train any module with CARNet's signature, on the windows' device, and keep its best epoch.
 
-    `lookback` is needed where the model has no `config`. With `checkpoint`, a file, the run is
-    saved after every epoch and goes on from there if it was interrupted.
+    Without `lookback`, it is the model's `config.lookback` or else the windows'. With `checkpoint`,
+    a file, the run is saved after every epoch and goes on from there if it was interrupted.
     """
     run = Run(model, training, validation, plan, lookback, checkpoint)
     finish([run])

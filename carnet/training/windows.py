@@ -18,10 +18,15 @@ class Windows:
     origins: Tensor  # [n] int64, each with a whole horizon after it
     horizon: int
     parallel: Parallel = field(default_factory=Parallel)  # if by channel, C counts this rank's
+    lookback: int | None = None  # for a model that names none
 
     def at(self, origins: Tensor) -> "Windows":
-        """Other windows of the same series."""
-        return replace(self, origins=origins)
+        """Other windows of the same series, with the same look-back."""
+        return replace(self, origins=origins, lookback=self.own_lookback())
+
+    def own_lookback(self) -> int | None:
+        """`lookback`, or else the rows before the first origin."""
+        return self.lookback or (int(self.origins.min()) if len(self) else None)
 
     def __len__(self) -> int:
         return len(self.origins)

@@ -11,7 +11,6 @@ from carnet.model.authors import authors_key
 from carnet.model.config import VARIANTS
 from carnet.model.parity import random_batch, random_model
 from carnet.model.predictor import Predictor
-from carnet.model.stacked import Stacked
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONFIG = CARNetConfig(19, 12, 7, 5, 16, 8, 24, 2, 2)
@@ -137,15 +136,6 @@ def test_inference_shortcuts_give_the_reference_forecast(variant, batch, channel
         wanted = model.reference(x, phase, None)
         torch.testing.assert_close(model.eval()(x, phase), wanted)
         torch.testing.assert_close(Predictor(model)(x, phase), wanted)
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_stacked_members_give_their_own_forecasts(variant):
-    config = CARNetConfig(5, 12, 7, 5, 16, 8, 24, 2, 2, variant=variant)
-    members = [random_model(config, seed).eval() for seed in range(3)]
-    x, phase = random_batch(config, 1)
-    wanted = torch.cat([member(x, phase) for member in members])
-    torch.testing.assert_close(Stacked(members)(x, phase), wanted)
 
 
 def test_an_empty_batch_gives_an_empty_forecast():

@@ -9,11 +9,11 @@ import torch
 
 import carnet.kernels
 from carnet import CARNetConfig
-from carnet.kernels import dispatch, product, sums
+from carnet.kernels import core, dispatch, drawn, pool, product
 from carnet.kernels.agreement import gap
 from carnet.kernels.language import kernel, tl
 from carnet.model import forward
-from carnet.model.config import MAX_WIDTH, VARIANTS
+from carnet.model.config import MAX_WIDTH
 from carnet.model.parity import compare, random_batch, random_model
 from carnet.model.predictor import Predictor
 from carnet.training.plan import Plan
@@ -32,7 +32,8 @@ SHAPES = {
     "B=T=H=W=1": (1, CARNetConfig(29, 1, 1, 1, 32, 32, 32, 1, 1, False)),
     "C=1, heads of 18": (7, CARNetConfig(1, 19, 5, 19, 64, 144, 16, 8)),
     "several tiles": (2, CARNetConfig(67, 40, 130, 50, 264, 16, 24, 2)),
-    **{v: (2, CARNetConfig(17, 9, 4, 5, 16, 8, 16, 2, 2, variant=v)) for v in VARIANTS[1:]},
+    "five layers": (3, CARNetConfig(37, 9, 4, 5, 32, 16, 32, 2, 5)),
+    "heads wider than a tile": (2, CARNetConfig(5, 9, 4, 5, 144, 160, 16, 1)),
 }
 PAPER_SHAPES = {
     "ETTh1": (32, CARNetConfig(7, 96, 96, 24, 256, 256, 512)),
@@ -73,8 +74,8 @@ class TestTwins:
         check(2, PAPER_SHAPES["ECL"][1], torch.float32, device="cpu")
 
     def test_the_rule_catches_a_small_fault(self, monkeypatch):
-        twin = sums.sample_sums.twin
-        monkeypatch.setattr(sums.sample_sums, "twin", lambda x, batch: twin(x, batch) * 1.0001)
+        twin = core.core_backward.twin
+        monkeypatch.setattr(core.core_backward, "twin", lambda x, *rest: twin(x * 1.0001, *rest))
         with pytest.raises(AssertionError):
             check(*SHAPES["C>k, W>T"], torch.float32, device="cpu")
 
@@ -112,7 +113,8 @@ class TestKernels:
             ("C>k, W>T", 1),
             ("B=T=H=W=1", 0),
             ("C=1, heads of 18", 1),
-            *((variant, 2) for variant in VARIANTS[1:]),
+            ("five layers", 2),
+            ("heads wider than a tile", 1),
         ],
     )
     @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
@@ -143,6 +145,7 @@ class TestKernels:
                 step()
             check(2, replace(config, channels=3), torch.float32)
             check(2, config, torch.float32, training=False)
+            pool.sample_backward(torch.ones(2, 3, device=DEVICE), windows.phase[:6].view(2, 3), 6)
             scored = score([model], windows)
             x, phase = (t.to(DEVICE) for t in random_batch(config, 2))
             predicted = Predictor(model)(x, phase)
@@ -166,13 +169,28 @@ class TestKernels:
         torch.testing.assert_close(ours, [y, *torch.autograd.grad(y, model.parameters())])
 
     def test_sums_over_very_many_channels_are_split(self):
-        x, grids = torch.rand(2 * 3001, 5, device=DEVICE), []
+        x, weight, grids = torch.rand(2 * 3001, 5).to(DEVICE), torch.rand(5, 3).to(DEVICE), []
         with dispatch.intercepted(lambda kernel, grid, *_: grids.append(grid)):
-            sums.sample_sums(x, 2)
-        assert grids == [(4, 1), (2, 1)]  # two parts of each sample, and then their sum
+            core.core_backward(x, weight, 2)
+        assert grids == [(22, 1), (2, 1)]  # eleven parts of each sample, and then their sum
         with kernels(2) as seen:
-            sums.sample_sums(x, 2)
-        assert seen == {sums.sample_sums}
+            core.core_backward(x, weight, 2)
+        assert seen == {core.core_backward}
+
+    @pytest.mark.parametrize(("channels", "features"), [(1, 3), (7, 150), (300, 20)])
+    def test_a_channel_drawn_twice_has_its_first_slot(self, channels, features):
+        picks = torch.randint(channels, (2, features), generator=torch.Generator().manual_seed(0))
+        x = torch.arange(2.0 * channels, device=DEVICE)[:, None].repeat(1, 3)
+        with kernels(1):
+            found = drawn.take_drawn(x, [], picks.to(DEVICE, torch.int32))
+        slots, rows, places = [-1] * 2 * channels, [], []
+        for sample, row in enumerate(picks.tolist()):
+            for slot, channel in enumerate(row):
+                places.append(first := row.index(channel))
+                rows.append(sample * channels + channel if first == slot else -1)
+                slots[sample * channels + channel] = sample * features + first
+        assert [t.flatten().tolist() for t in found[:3]] == [places, rows, slots]
+        assert found.taken[0].equal(x[(picks + torch.tensor([[0], [channels]])).flatten()])
 
     def test_gelu_for_bf16_is_within_its_rounding(self):
         x = torch.linspace(-6, 6, 1024, device=DEVICE)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import carnet
 from carnet.kernels import pool
 from carnet.model.authors import authors_key
-from carnet.model.parity import Given
+from carnet.model.draws import GivenDraws
 
 __all__ = ["TestGolden"]
 
@@ -54,7 +54,7 @@ class TestGolden:
         model, file = golden
         x = file["x"].double()
         if backend == "reference":
-            y = model.reference(x, file["phase"], Given(file["picks"]))
+            y = model.reference(x, file["phase"], GivenDraws(file["picks"]))
         else:
             layers = iter(file["picks"])
 

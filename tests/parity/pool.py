@@ -18,7 +18,7 @@ from .audit import DEVICE, require_extension
 
 __all__ = ["TestPooling", "TestPoolingDraws", "TestPoolingExtension", "TestPoolingOnACard"]
 
-OPERATIONS = ["sample", "expect", "sample_backward", "sample_backward_slots", "expect_backward"]
+OPERATIONS = ["sample", "expect", "sample_backward", "expect_backward"]
 SHAPES = [
     (1, 1, 1),
     (3, 1, 8),
@@ -55,7 +55,6 @@ def run_all(ops, theta, d_core, draw):
         *sampled,
         *expected,
         ops.sample_backward(d_core, sampled[2], theta.shape[1]),
-        *ops.sample_backward_slots(d_core, sampled[2], theta.shape[1]),
         ops.expect_backward(d_core, theta, *expected),
     ]
 
@@ -144,22 +143,9 @@ class TestPooling(Poisoned):
         batch, channels, features = shape
         d_core = normal(batch, features, dtype=dtype)
         picks = torch.randint(channels, d_core.shape, generator=torch.Generator().manual_seed(0))
-        slots, firsts = torch.full((batch, channels), -1, dtype=torch.int32), []
-        for b, row in enumerate(picks.tolist()):
-            first = {}
-            firsts.append([first.setdefault(channel, slot) for slot, channel in enumerate(row)])
-            slots[b, list(first)] = b * features + torch.tensor(list(first.values())).int()
-
-        def dense(rows, count):
-            drawn = rows[:, None] == torch.arange(count)[:, None]
-            return d_core[:, None].where(drawn.to(DEVICE), 0)
-
         arguments = d_core, picks.to(DEVICE, torch.int32), channels
-        assert ops.sample_backward(*arguments).equal(dense(picks, channels))
-        d_theta, actual_slots = ops.sample_backward_slots(*arguments)
-        assert d_theta.dtype == dtype
-        assert d_theta.equal(dense(torch.tensor(firsts), features))
-        assert_identical(actual_slots.cpu(), slots.flatten())
+        drawn = (picks[:, None] == torch.arange(channels)[:, None]).to(DEVICE)
+        assert ops.sample_backward(*arguments).equal(d_core[:, None].where(drawn, 0))
 
     @few_and_many_channels
     def test_ties_go_to_the_lowest_channel(self, ops, channels):
