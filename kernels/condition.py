@@ -25,14 +25,14 @@ def _twin(
     """Return the gradient of `projected`, which is Z', and add that of `x` to `d_x` [B·C, d].
 
     `weight` is [d, 2d]. With `index`, row m belongs to row `index[m]` of `d_x`: no number is there
-    twice, and -1 marks a row of `d_out` that is zero. `dropout` is that of `d_x`'s rows.
+    twice, and -1 adds nothing. `dropout` is that of `d_x`'s rows.
     """
     of_cycle, own = weight.chunk(2, 1)
     share = activate_twin(d_out @ own, False, False, x).out
     if index is None:
         d_x += drop_twin(share, dropout)
     else:
-        rows = index.clamp(min=0).long()
+        rows, share = index.clamp(min=0).long(), share.mul_(index[:, None] >= 0)
         if dropout:
             share.mul_(mask_twin(d_x, dropout).index_select(0, rows)).mul_(dropout.boost)
         d_x.index_add_(0, rows, share)

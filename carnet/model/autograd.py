@@ -1,5 +1,7 @@
 """The fused passes as one autograd node."""
 
+from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +22,12 @@ def _forward(*arguments: Any, shard: Shard | None) -> tuple[Tensor, list[Any]]:
         y, *saved = operators.forward_operator(*arguments)
         return y, saved
     return operators.forward(*arguments, shard=shard or Shard())  # type: ignore[misc]
+
+
+@cache
+def _blank(spec: str) -> Reference:
+    with torch.device("meta"):
+        return Reference(operators.described(spec)[0])
 
 
 class _Node(torch.autograd.Function):
@@ -79,9 +87,7 @@ def _through_reference(ctx: Any, d_out: Tensor) -> list[Tensor | None]:
     if ctx.shard is not None:
         raise CarnetError("A pass that is split among ranks has first derivatives only.")
     (spec, dtype, to_forecast), (x, add, phase, state, *rest) = ctx.settings, ctx.saved_tensors
-    config, names = operators.described(spec)
-    with torch.device("meta"):
-        network = Reference(config)
+    names, network = operators.described(spec)[1], deepcopy(_blank(spec))
     draws = None if state is None else GivenDraws(picks_of(ctx), state)
     with torch.enable_grad(), autocast(torch.float32 if dtype == x.dtype else dtype, x.device):
         # Each gets a node of its own, or a tied weight's gradient would count twice.
@@ -121,5 +127,7 @@ def fused_forward(
     arguments = x, add, phase, state, spec, dtype, to_forecast
     inputs = [x, add, *parameters]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+        if not torch.compiler.is_compiling():
+            _blank(spec)  # now, since a batched backward pass forbids building a module
         return _Node.apply(*arguments, shard, *parameters)
     return _forward(parameters, *arguments, False, shard=shard)[0]

@@ -91,7 +91,14 @@ class CARNet(Reference):
             cycle = F.embedding(torch.as_tensor(channels, device=cycle.device), cycle.T).T
         phase, x = check_batch(self.config, cycle, x, phase), x.to(cycle.dtype)
         shape = x.shape[0], x.shape[2], self.config.d_model
-        add = None if add is None else add.to(x.device).expand(shape)
+        if add is not None:
+            pairs = zip(add.shape[::-1], shape[::-1], strict=False)
+            if add.ndim > 3 or any(size not in (1, wanted) for size, wanted in pairs):
+                raise CarnetError(
+                    f"add has shape {list(add.shape)}, which does not broadcast to the tokens' "
+                    f"[batch, channels, d_model] = {list(shape)}."
+                )
+            add = add.to(x.device).expand(shape)
         if shard is None and self._takes_reference(x):
             draws = Draws() if self.training else None
             return self.reference_tokens(x, phase, draws, add, cycle).to(x.dtype)

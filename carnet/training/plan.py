@@ -1,6 +1,7 @@
 """How one model is trained."""
 
 import math
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -36,6 +37,14 @@ class Plan:
             raise CarnetError(
                 f"loss must be one of {', '.join(LOSSES)} or a function, not {self.loss!r}."
             )
+
+    def described(self) -> "Plan":
+        """The plan as it reads in every process: a loss function's name in place of its address."""
+        if not callable(self.loss):
+            return self
+        named = copy(self)
+        object.__setattr__(named, "loss", getattr(self.loss, "__qualname__", type(self.loss)))
+        return named
 
     def rate(self, epoch: int) -> float:
         """The learning rate of `epoch`, from 1.

@@ -73,7 +73,7 @@ class Run:
                 config = replace(config, channels=parallel.channels)
             job = {key: getattr(training, key) for key in ("values", "truth", "phase", "origins")}
             job |= {"validation": validation.origins, **self._by_parameter(best=self.best)}
-            self.checkpoint = Checkpoint(checkpoint, (plan, config), job, parallel)
+            self.checkpoint = Checkpoint(checkpoint, (plan.described(), config), job, parallel)
             self.history = [Epoch(*row) for row in self.checkpoint.restore(self._state())]
         own_stream = device.type == "cuda" and parallel.count == 1
         self.stream = torch.cuda.Stream(device) if own_stream else None

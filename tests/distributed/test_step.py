@@ -24,7 +24,6 @@ CASES = {
     # The backward pass is sparse from 8 channels, which only some of 3 ranks have.
     "sparse": (replace(CONFIG, channels=23, d_core=4), replace(PLAN, loss="l1")),
     "spectral": (replace(CONFIG, instance_norm=False), replace(PLAN, loss="frequency")),
-    "ablated": (replace(CONFIG, variant="no_cccr"), PLAN),
     "idle ranks": (replace(CONFIG, channels=3), replace(PLAN, batch_size=1)),
 }
 

@@ -2,13 +2,17 @@ import copy
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from carnet import CARNet, CARNetConfig, CarnetError, load_authors_checkpoint
 from carnet.model.authors import authors_key
+from carnet.model.autograd import picks_of
 from carnet.model.config import VARIANTS
+from carnet.model.draws import GivenDraws
 from carnet.model.parity import random_batch, random_model
 from carnet.model.predictor import Predictor
 
@@ -63,10 +67,47 @@ def test_hooked_or_replaced_parts_are_followed_by_auto_and_refused_by_fused(alte
         fused(x, phase)
 
 
-def test_second_derivatives_are_refused_and_not_dropped():
+@pytest.mark.parametrize("training", [True, False])
+def test_second_derivatives_are_the_references_for_the_same_draws(training):
     model, x, phase = setting()
-    with pytest.raises(CarnetError, match="second derivatives"):
-        torch.autograd.grad(model(x.requires_grad_(), phase).sum(), x, create_graph=True)
+    model, x = model.double().train(training), x.double().requires_grad_()
+    state = torch.tensor([3, 4], device=DEVICE) if training else None
+    y = model.fused(x, phase, state)
+    draws = GivenDraws(picks_of(y.grad_fn), state) if training else None
+
+    def penalty_gradients(y):
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *model.parameters()])
+
+    wanted = penalty_gradients(model.reference(x, phase, draws))
+    torch.testing.assert_close(penalty_gradients(y), wanted)
+
+
+@pytest.mark.parametrize("batch", [2, 300])
+def test_torch_func_and_batched_gradients_work_at_any_batch_size(batch):
+    model, (x, phase) = CARNet(CONFIG).eval(), random_batch(CONFIG, batch)
+
+    def level(x):
+        return model(x, phase).mean((0, 2))
+
+    wanted = torch.autograd.functional.jacobian(level, x)
+    torch.testing.assert_close(torch.func.jacrev(level)(x), wanted)
+    torch.testing.assert_close(torch.autograd.functional.jacobian(level, x, vectorize=True), wanted)
+    torch.testing.assert_close(torch.func.jvp(level, (x,), (x,))[1], (wanted * x).sum((1, 2, 3)))
+
+
+@pytest.mark.parametrize("phase", [3, -2, np.int64(8), torch.tensor(3), [3, 8, 13]], ids=repr)
+def test_a_plain_integer_is_every_samples_phase(phase):
+    model, x, _ = setting()
+    wanted = model.eval()(x, torch.full((3,), 3))
+    assert torch.equal(model(x, phase), wanted)
+    torch.testing.assert_close(Predictor(model)(x, phase), wanted)
+
+
+@pytest.mark.parametrize("variant", VARIANTS[1:])
+def test_ablations_run_on_the_reference_whatever_the_backend(variant):
+    model, x, phase = setting(config=replace(CONFIG, variant=variant))
+    assert torch.equal(model.eval()(x, phase), model.reference(x, phase, None))
 
 
 def test_training_draws_follow_the_global_seed():
@@ -127,10 +168,9 @@ def test_copies_are_independent():
         torch.testing.assert_close(other(x, phase), before)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("batch", "channels"), [(1, 2), (2, 9), (9, 19)])
-def test_inference_shortcuts_give_the_reference_forecast(variant, batch, channels):
-    config = CARNetConfig(channels, 12, 7, 5, 16, 8, 24, 2, 2, variant=variant)
+def test_inference_shortcuts_give_the_reference_forecast(batch, channels):
+    config = CARNetConfig(channels, 12, 7, 5, 16, 8, 24, 2, 2)
     model, x, phase = setting(batch, config)
     with torch.inference_mode():
         wanted = model.reference(x, phase, None)
@@ -147,7 +187,7 @@ def test_wrong_inputs_are_named():
     model, x, phase = setting()
     with pytest.raises(CarnetError, match=r"\[3, 19, 12\].*\[batch, 12, 19\]"):
         model(x.mT, phase)
-    for wrong in (phase[:2], phase.float()):
+    for wrong in (phase[:2], phase.float(), 2.5):
         with pytest.raises(CarnetError, match="one integer for each of the 3"):
             model(x, wrong)
 
@@ -185,4 +225,4 @@ def test_check_passes_without_triton():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "PyTorch twin" in done.stdout
-    assert "tensors agree" in done.stdout
+    assert "rows: ok" in done.stdout

@@ -7,6 +7,7 @@ from scipy import stats
 from carnet import CARNetConfig
 from carnet.kernels import dispatch, noise
 from carnet.kernels.language import kernel, tl
+from carnet.model.autograd import picks_of
 from carnet.model.parity import random_batch, random_model
 
 from .audit import DEVICE, kernels
@@ -57,5 +58,5 @@ class TestGenerator:
         for layer in model.layers:
             layer.score.weight.data.zero_()
         y = model(*(t.to(DEVICE) for t in random_batch(config, 4)))
-        first, second = (t for t in y.grad_fn.saved_tensors if t.dtype == torch.int32)
+        first, second = picks_of(y.grad_fn)
         assert (first == second).float().mean() < 0.2

@@ -1,10 +1,13 @@
+import gc
 import math
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
 from carnet import CARNet, CarnetError
+from carnet.model.replay import Replayed
 from carnet.training import trainer
 from carnet.training.losses import LOSSES
 from carnet.training.plan import Plan
@@ -146,3 +149,69 @@ def test_scores_cover_every_observed_cell_of_the_mean_forecast(config, splits, m
 def test_windows_outside_the_series_are_refused(config, splits):
     with pytest.raises(ValueError, match="leave no room"):
         score([build(config)], splits[1].at(splits[1].origins + 1))
+
+
+class Plain(torch.nn.Linear):
+    """A user's module: it has no config, and it reads a number on the host."""
+
+    def forward(self, x, phase):
+        self.last_mean = x.mean().item()
+        return super().forward(x.mT).mT
+
+
+def test_any_module_trains_and_reads_the_rows_before_the_first_origin(splits):
+    training = replace(splits[0], origins=splits[0].origins[12:])
+    validation, model = training.at(splits[1].origins), seeded(lambda: Plain(12, 6), 0)
+    history = train(model, training, validation, replace(PLAN, epochs=8, learning_rate=0.02))
+    assert score([model], validation).mse == pytest.approx(min(e.val_mse for e in history))
+    assert history[-1].val_mse < 0.15
+    with pytest.raises(CarnetError, match="Pass lookback"):
+        train(model, *splits, PLAN)
+
+
+def test_only_what_is_known_to_leave_the_host_alone_is_captured(config, splits):
+    def captured(model, loss="mse"):
+        step = Step(model.to(splits[1].values.device), splits[1], replace(PLAN, loss=loss), 12)
+        return isinstance(step._replay, Replayed)
+
+    hooked, declared = CARNet(config), Plain(12, 6)
+    hooked.register_forward_hook(lambda *_: None)
+    declared.capturable = True
+    assert all(map(captured, [build(config), build(config, "reference"), declared]))
+    assert not any(map(captured, [Plain(12, 6), hooked]))
+    assert not captured(build(config), torch.nn.functional.l1_loss)
+
+
+def test_a_graph_is_freed_with_no_collection(config, splits):
+    gc.disable()
+    try:
+        finished, dropped = (Run(build(config), *splits, PLAN) for _ in range(2))
+        graphs = [weakref.ref(run.step._replay) for run in (finished, dropped)]
+        finish([finished])
+        del dropped
+        assert [graph() for graph in graphs] == [None, None]
+    finally:
+        gc.enable()
+
+
+@both_backends
+def test_a_loss_function_trains_as_the_same_loss_by_name(config, splits, backend):
+    gaps = splits[0].truth.masked_fill(splits[0].truth > 1, torch.nan)
+    training, plan = replace(splits[0], truth=gaps), replace(PLAN, epochs=1)
+    by_name, by_function = (
+        train(build(config, backend), training, splits[1], replace(plan, loss=loss))[0]
+        for loss in ("mse", torch.nn.functional.mse_loss)
+    )
+    assert by_function.train_loss == pytest.approx(by_name.train_loss, rel=1e-5)
+    assert by_function.val_mse == pytest.approx(by_name.val_mse, rel=1e-5)
+    with pytest.raises(CarnetError, match="must return one number"):
+        train(build(config, backend), *splits, replace(plan, loss=lambda y, truth: y - truth))
+
+
+def test_a_run_with_a_loss_function_resumes_in_another_process(config, splits, tmp_path):
+    def plan():  # whose function has another address each time
+        return replace(PLAN, epochs=1, loss=lambda y, truth: (y - truth).abs().mean())
+
+    plans = plan(), plan()
+    first, again = (train(build(config), *splits, p, checkpoint=tmp_path / "run") for p in plans)
+    assert again == first
