@@ -162,7 +162,7 @@ class Plain(torch.nn.Linear):
 def test_any_module_trains_and_reads_the_rows_before_the_first_origin(splits):
     training = replace(splits[0], origins=splits[0].origins[12:])
     validation, model = training.at(splits[1].origins), seeded(lambda: Plain(12, 6), 0)
-    history = train(model, training, validation, replace(PLAN, epochs=8, learning_rate=0.02))
+    history = train(model, training, validation, replace(PLAN, epochs=8, learning_rate=5e-3))
     assert score([model], validation).mse == pytest.approx(min(e.val_mse for e in history))
     assert history[-1].val_mse < 0.15
     with pytest.raises(CarnetError, match="Pass lookback"):
