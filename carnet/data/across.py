@@ -12,6 +12,7 @@ from carnet.data.text.labels import TimeHeader
 from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
+_WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _READINGS_A_DAY = (24, 48, 96, 144, 288)
 
 
@@ -77,7 +78,12 @@ def _is_text(column: pd.Series) -> bool:
 
 
 def periods_in_rows(
-    frame: pd.DataFrame, header: TimeHeader, time: Sequence[Any], starts: pd.Index, notes: list[str]
+    frame: pd.DataFrame,
+    header: TimeHeader,
+    time: Sequence[Any],
+    starts: pd.Index,
+    ids: Sequence[str],
+    notes: list[str],
 ) -> pd.DataFrame | None:
     """A row for each cell of `frame`, if its rows are years or days and its columns their parts.
 
@@ -90,9 +96,17 @@ def periods_in_rows(
         return None
     cells = frame.iloc[:, list(header.times)]
     others = frame.drop(columns=[*cells.columns, *time])
-    # Where a year or a day has several rows, the columns before its parts tell the series apart.
-    before = frame.columns[: min(header.times)] if starts.has_duplicates else []
-    keys = others.columns[others.columns.isin(before)]
+    # Where a year or a day has several rows, some columns before its parts tell the series apart.
+    keys = [key for key in others if key in ids or frame.columns.get_loc(key) < min(header.times)]
+
+    def repeats(keys: list[Any]) -> int:
+        return (
+            pd.MultiIndex.from_arrays([starts, *(others[key] for key in keys)]).duplicated().sum()
+        )
+
+    for key in keys[::-1]:
+        if key not in ids and repeats(rest := [k for k in keys if k != key]) == repeats(keys):
+            keys = rest
     notes.append(f"Read the {header.kind} in the header as the times within each row.")
     if len(unused := others.columns.drop(keys)):
         notes.append(f"Left out the other columns: {listed(unused)}.")
@@ -122,6 +136,14 @@ def _stamps(starts: pd.DatetimeIndex, header: TimeHeader) -> pd.DatetimeIndex | 
         day = parse_text(pd.Index([f"1970-01-01 {label}{end}" for label in labels]), None, None, [])
         since = day.tz_localize(None).to_numpy() - np.datetime64(0, "D")
         stamps = wall + since + np.cumsum(np.r_[False, since[1:] < since[:-1]]).astype("m8[D]")
+    elif header.kind == "weekdays" and starts.day_of_week.nunique() == 1:
+        days = np.array([_WEEKDAYS.index(label[:3].lower()) for label in labels])
+        if (np.diff(days := (days - starts[0].day_of_week) % 7) <= 0).any():
+            raise CarnetError(
+                f"The weekdays run along the header from {labels[0]}, but the rows' dates are "
+                f"{starts[0].day_name()}s. Date each row by its first day."
+            )
+        stamps = wall + days.astype("m8[D]")
     elif header.kind == "numbered steps" and len(labels) == 31 and (starts.day == 1).all():
         stamps = wall + np.arange(31).astype("m8[D]")
         stamps[stamps.astype("M8[M]") != wall.astype("M8[M]")] = np.datetime64("NaT")
@@ -151,7 +173,7 @@ def check_unnamed_parts(frame: pd.DataFrame, time: Sequence[Any], starts: pd.Ind
         raise CarnetError(
             f"Each row has a {period} and {count} numbered columns, which may be times across the "
             f"columns or {count} series. Head them with their times, such as 00:30 or Jan, or set "
-            f"time_column to {str(time[0])!r} if they are series."
+            f"time_column to {listed(time)} if they are series."
         )
 
 

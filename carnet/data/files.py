@@ -119,14 +119,21 @@ def _with_time_in_rows(
     labels = frame.columns.tolist()
     if str(labels[-1]) in taken or str(labels[len(labels) // 2]) in taken:
         return frame, time
-    turned = None
-    if header := time_header(labels):
-        turned = series_in_rows(frame, header, ids, bool(time), notes)
-    if turned is None and time and (header or str(labels[len(labels) // 2]).isdecimal()):
+    header = time_header(labels)
+    if header and (turned := series_in_rows(frame, header, ids, bool(time), notes)) is not None:
+        # Its rows may have been months below a header of years, or hours below one of dates.
+        frame, time, labels = turned, [turned.columns[0]], []
+        header = time_header(frame.columns.tolist())
+    if time and (header or (labels and str(labels[len(labels) // 2]).isdecimal())):
         starts = read_time(frame, time, Form(), None, dayfirst, [])[0]
-        check_unnamed_parts(frame, time, starts)
-        turned = header and periods_in_rows(frame, header, time, starts, notes)
-    return (frame, time) if turned is None else (turned, [turned.columns[0]])
+        if labels:
+            check_unnamed_parts(frame, time, starts)
+        if (
+            header
+            and (turned := periods_in_rows(frame, header, time, starts, ids, notes)) is not None
+        ):
+            frame, time = turned, [turned.columns[0]]
+    return frame, time
 
 
 def _numbered_time(frame: pd.DataFrame, taken: set[str]) -> list[Any] | None:

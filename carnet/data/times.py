@@ -16,7 +16,7 @@ from carnet.data.panel import Form
 from carnet.data.text.cells import as_numbers, column_cells, mostly, sample
 from carnet.data.text.dates import MONTH_NAME, STAMP, TIME_OF_DAY, parse_text
 from carnet.data.text.digits import TIME_WORD, parse_numbers
-from carnet.data.text.labels import time_header
+from carnet.data.text.labels import NUMBERED_STEP, time_header
 from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
@@ -37,6 +37,7 @@ _LIKE_A_TIME = re.compile(
     rf"|(?=.*\d).*\b({MONTH_NAME})\b)",
     re.IGNORECASE,
 )
+_THING = re.compile("store|shop|item|sku|product|series|station|customer|meter", re.IGNORECASE)
 _NO_TIME = "or set time_column to 'none' if the rows are the steps of time, in order."
 
 
@@ -105,16 +106,19 @@ def _check_untimed(frame: pd.DataFrame, channels: Collection[str]) -> None:
         )
     worded = frame.columns[[dtype.kind in "OU" for dtype in frame.dtypes]]
     texts = [frame[label] for label in worded if str(label) not in channels]
-    if texts and texts[0].name == frame.columns[0] and len(labels) > 12:
-        numbered = all(re.fullmatch(r"\D{0,9}\d+", str(label)) for label in labels[-12:])
-        named = mostly(re.compile(rf"(?!{NUMBER})\D"), sample(texts[0])) and texts[0].is_unique
-        if numbered and named:
+    if len(labels) > 12 and all(re.fullmatch(r"\D{0,9}\d+", str(label)) for label in labels[-12:]):
+        names = sample(first := frame[labels[0]])
+        named = mostly(re.compile(rf"(?!{NUMBER})\D"), names) or _THING.match(str(first.name))
+        if named and names and first.is_unique:
             raise CarnetError(
-                f"Each row seems to be a series, such as {str(texts[0].iloc[0])[:20]!r}, with time "
-                f"across the columns. Transpose the table to a column for each series, {_NO_TIME}"
+                f"Each row seems to be a series, such as {names[0][:20]!r}, with time across the "
+                f"columns. Transpose the table to a column for each series, {_NO_TIME}"
             )
     for cells in texts + [frame.index] * (frame.index.dtype.kind in "OU"):
-        if len(set(some := sample(cells))) > 1 and mostly(_LIKE_A_TIME, some):
+        some = sample(cells)
+        steps = [int(step[1]) for cell in some if (step := NUMBERED_STEP.fullmatch(cell))]
+        backwards = len(steps) > 2 and (np.diff(steps) < 0).all()
+        if backwards or (len(set(some)) > 1 and mostly(_LIKE_A_TIME, some)):
             if mostly(TIME_OF_DAY, some) and _ticks_evenly(cells):
                 continue
             raise CarnetError(

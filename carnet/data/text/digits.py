@@ -38,6 +38,11 @@ def parse_numbers(numbers: pd.Index, name: str) -> tuple[pd.DatetimeIndex, str] 
             times = pd.to_datetime(text, format=layout, errors="coerce")
             if times.notna().sum() == numbers.notna().sum():
                 return times, layout
+    if not whole and 1700 <= low <= high < 2200 and re.search("year|time|date", name.lower()):
+        fractions = numbers.to_numpy(float)
+        return from_parts(year=fractions // 1) + as_days(
+            np.floor(fractions % 1 * 365.25 + 0.01)
+        ), ""
     for unit, per_second in _EPOCHS.items():
         if 1e8 <= np.nanmedian(numbers) / per_second < 5e9 and max(-low, high) / per_second < 9e9:
             return pd.to_datetime(numbers, unit=unit, utc=True).round("us"), unit

@@ -8,16 +8,18 @@ import numpy as np
 
 from carnet.data.text.dates import MONTH_NAME, STAMP, TIME_OF_DAY, WEEKDAY
 
+NUMBERED_STEP = re.compile(r"(?:d|day|w(?:ee)?k|month|period|step)[ _]?(\d{1,9})", re.IGNORECASE)
 _PATTERNS = {
     "years": r"(?:[xy]|fy ?|y(?:ea)?r[ _]?)?((?:1[789]|2[01])\d\d(?:\d\d){0,2})(?:\.0| \[.*\])?",
     "dates": rf"x?({STAMP.pattern[1:]})",
     "times of day": rf"({TIME_OF_DAY.pattern})",
-    "hours": r"(?:h|he|hr|hour)[ _]?(\d\d?)",
-    "numbered steps": r"(?:d|day|w(?:ee)?k|month|period|step)[ _]?(\d{1,9})",
+    "hours": r"(?:h|he|hr|hour)[ _]?(\d{1,9})",
+    "numbered steps": NUMBERED_STEP.pattern,
     "months": rf"({MONTH_NAME})\.?",
-    "quarters": r"(?:q|qtr|quarter) ?([1-4])",
+    "quarters": r"(?:q|qtr|quarter) ?(\d{1,9})",
     "weekdays": rf"({WEEKDAY})\.?",
 }
+_LAST = {"hours": 25, "quarters": 4}
 _FEWEST = {"hours": 23, "numbered steps": 8, "months": 6, "weekdays": 5}
 
 
@@ -38,6 +40,8 @@ def time_header(labels: Sequence[Any]) -> TimeHeader | None:
         }
         if len(times) < max(_FEWEST.get(kind, 3), len(labels) / 3):
             continue
+        if kind in _LAST and max(map(int, times.values())) > _LAST[kind]:
+            continue  # as in H1 to H60, which name series
         if kind == "years":
             gaps = np.diff(list(map(int, times.values())))
             if (gaps * gaps[0] <= 0).any() or np.mean(gaps == np.median(gaps)) < 0.6:

@@ -70,6 +70,11 @@ PERIODS_IN_ROWS = {
         {"Jahr": YEARS.year},
         pd.date_range("2000", periods=80, freq="QS"),
     ),
+    "weekdays": (
+        list(calendar.day_abbr),
+        {"week": pd.date_range("2024-01-01", periods=20, freq="7D")},
+        pd.date_range("2024-01-01", periods=140),
+    ),
     "starts": (CLOCK[:-1], {"date": DAYS}, HALF_HOURS),
     "ends": (CLOCK[1:], {"date": DAYS}, HALF_HOURS + pd.Timedelta("30min")),
     "ranges": (CLOCK[:-1] + "-" + CLOCK[1:], {"date": DAYS}, HALF_HOURS),
@@ -91,10 +96,18 @@ def test_a_year_or_a_day_in_each_row(read, layout):
 
 
 def test_days_in_rows_for_several_meters(read):
-    frame, values = table(CLOCK[:-1], meter=["a"] * 20 + ["b"] * 20, date=DAYS.append(DAYS))
+    frame, values = table(
+        CLOCK[:-1], meter=["a"] * 20 + ["b"] * 20, date=DAYS.append(DAYS), size=[1.5] * 40
+    )
     assert read(frame).to_dict("list") == dict(
         zip("ab", values.reshape(2, -1).tolist(), strict=True)
     )
+
+
+def test_months_down_the_rows_and_years_across(read):
+    frame, values = table(YEARS.year, month=MONTHS)
+    assert list(read(frame).index) == list(pd.date_range("2000", periods=240, freq="MS"))
+    assert_array_equal(read(frame), values.T.reshape(-1, 1))
 
 
 def test_a_last_year_that_is_not_over(read):
@@ -111,6 +124,7 @@ UNCLEAR = {
     "a meter's records": table(range(48), record=[300] * 20, day=DAYS.strftime("%Y%m%d"))[0]
     .assign(quality="A")
     .to_csv(index=False, header=False),
+    "numbered stores": table(range(1, 53), Store=range(1, 30))[0],
     "numbered values": table([f"V{n}" for n in range(2, 30)], V1=NAMES)[0],
     "a series on each line": "@data\n"
     + "".join(f"S{n}:2020-01-06 00-00-00:{'1.5,' * 30}2\n" for n in range(9)),
@@ -126,6 +140,8 @@ def test_an_unclear_layout_is_named(read, layout):
 def test_columns_that_only_look_like_times(read):
     assert read(table([2001, 2002, 2003], date=DAYS)[0]).shape == (20, 3)
     assert read(table(range(1, 31), date=DAYS)[0]).shape == (20, 30)
+    assert read(table([f"H{n}" for n in range(1, 41)], date=DAYS)[0]).shape == (20, 40)
+    assert read(table([f"Q{n}" for n in range(1, 9)], year=YEARS.year)[0]).shape == (20, 8)
     assert read(table(MONTHS, date=DAYS)[0]).shape == (20, 12)
     assert read(UNCLEAR["numbered half-hours"], time_column="date").shape == (20, 48)
     assert read(UNCLEAR["months with no year"], time_column="none").shape == (4, 12)

@@ -49,6 +49,7 @@ WRITTEN = {
         {"year": MONTHS.year, "quarter": MONTHS.quarter, "month": MONTHS.month},
         MONTHS,
     ),
+    "fractions of years": ({"time": (2015.25 + np.arange(30) / 12).round(3)}, MONTHS),
     "year and day": ({"YEAR": DAYS.year, "DOY": DAYS.day_of_year}, DAYS),
     **{name: ({name: SERIALS}, HOURS) for name in ("time", "Timestamp", "Zeit", "Reading time")},
     "whole day numbers": ({"Day": 45261 + np.arange(60)}, DAYS),
@@ -98,6 +99,7 @@ def test_a_marked_repeated_hour(read, marks):
         WEEKS.strftime("KW %V %G"),
         DAYS.strftime("%d. Dezember, Jahr %Y"),
         START[::-1],
+        [f"Week {week}" for week in range(40, 0, -1)],
     ],
     ids=lambda cells: cells[0],
 )
