@@ -38,10 +38,12 @@ def read_covariates(
         if covariate.categories is not None:
             data[:, i] = _codes(column, covariate.categories, notes)
         else:
-            data[:, i] = numbers = _numbers(column, spelling, notes)
+            numbers, boolean = _numbers(column, spelling, notes)
+            data[:, i] = numbers
             if not coding:
                 applies = markers_of(numbers, np.zeros(rows, np.int64), 1)[0]
-                covariate = replace(covariate, markers=tuple(np.array(MARKERS)[applies].tolist()))
+                markers = tuple(np.array(MARKERS)[applies].tolist())
+                covariate = replace(covariate, boolean=boolean, markers=markers)
             if (marked := np.isin(numbers, covariate.markers)).any():
                 data[marked, i] = np.nan
                 notes.append(
@@ -86,12 +88,16 @@ def _codes(column: pd.Series, categories: tuple[str, ...], notes: list[str]) -> 
     return np.array([number.get(word, len(categories)) for word in words], np.float64)[codes]
 
 
-def _numbers(column: pd.Series, spelling: Spelling, notes: list[str]) -> np.ndarray:
+def _numbers(column: pd.Series, spelling: Spelling, notes: list[str]) -> tuple[np.ndarray, bool]:
+    """The column as numbers, and whether they were booleans."""
     if column.dtype.kind not in "fiub":
         codes, words = _words(column)
-        if (lower := [word.lower() for word in words]) and set(lower) - BLANKS <= _TRUTH.keys():
-            return np.array([_TRUTH.get(word, np.nan) for word in lower])[codes]
-    return read_channels(column.to_frame(), {str(column.name)}, spelling, notes, True)[0][:, 0]
+        if {word.lower() for word in words} - BLANKS <= _TRUTH.keys():
+            return np.array([_TRUTH.get(word.lower(), np.nan) for word in words])[codes], True
+    numbers = read_channels(column.to_frame(), {str(column.name)}, spelling, notes, required=True)[
+        0
+    ]
+    return numbers[:, 0], column.dtype.kind == "b"
 
 
 def with_holidays(panel: Panel, until: np.ndarray | None = None) -> Panel:

@@ -10,7 +10,8 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from carnet.data.clock import HOUR, to_instants
+from carnet.data.clock import DAY, HOUR, WEEK, to_instants
+from carnet.data.text.dates import STAMP, TIME_OF_DAY
 from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
@@ -70,6 +71,8 @@ def _candidates(frame: pd.DataFrame, labels: Sequence[Any], numbers: bool) -> It
         if not (numbers or ids or kinds[label] in "OU") or _PART_OF_TIME.fullmatch(str(label)):
             continue
         sample = frame[label].iloc[:: max(1, len(frame) // 16)].dropna().astype(str).tolist()
+        if any(STAMP.match(cell) or TIME_OF_DAY.match(cell) for cell in sample[:1]):
+            continue
         worded = 2 * sum(not re.match(NUMBER, cell.strip()) for cell in sample) > len(sample)
         if not (worded or ((numbers or ids) and all(map(_WHOLE.fullmatch, sample)))):
             continue
@@ -123,7 +126,8 @@ def _overlapping(codes: np.ndarray, instants: np.ndarray | None, repeats: int) -
         beyond_dst = len(shared) and np.ptp(shared) + np.median(gaps) > HOUR
         return bool(beyond_dst and changes.sum() <= 2 * repeats + count)
     blocks = np.count_nonzero(np.diff(codes)) == count - 1
-    return bool(blocks or np.mean(in_time[count:] == in_time[:-count]) > 0.95)
+    slots = count > 3 and count * np.median(gaps) in (HOUR, DAY, WEEK)  # they name parts of time
+    return bool(blocks or (not slots and np.mean(in_time[count:] == in_time[:-count]) > 0.95))
 
 
 def _joined(codes: Sequence[Any]) -> np.ndarray:

@@ -72,6 +72,7 @@ class Covariate:
 
     name: str
     categories: tuple[str, ...] | None = None  # coded 0, 1, ...; any other gets the next number
+    boolean: bool = False
     markers: tuple[float, ...] = ()  # the numbers that mean "missing" in it
 
 

@@ -104,7 +104,8 @@ def to_frame(panel: Panel) -> pd.DataFrame:
             frame.columns.name = "/".join(panel.columns.id)
     for tracks, covariates in given:
         for covariate, data in zip(covariates, tracks.at(series, ticks).T, strict=False):
-            frame[covariate.name] = data
+            plain = not covariate.boolean or not np.isin(data[~np.isnan(data)], (0, 1)).all()
+            frame[covariate.name] = data if plain else pd.array(data, "boolean")
             if (categories := covariate.categories) is not None:
                 codes = np.where(data < len(categories), data, -1).astype(np.int64)
                 frame[covariate.name] = pd.Categorical.from_codes(codes, categories)

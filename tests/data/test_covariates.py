@@ -83,6 +83,7 @@ def test_a_file_keeps_its_covariates_and_future_rows(frame, tmp_path):
     frame = pd.concat([history, future.drop(columns=["a", "b", "y", "visits"], errors="ignore")])
     frame.to_csv(tmp_path / "data.csv", index="ds" not in frame)
     read = read_series(tmp_path / "data.csv", known=COLUMNS.known, past="visits")
+    assert (read["promo"].dtype, read["sky"].dtype) == ("boolean", "category")
     panel, expected = to_panel(read, COLUMNS), to_panel(frame, COLUMNS)
     assert panel.known_columns == expected.known_columns
     for tracks in ("values", "known", "past"):

@@ -138,6 +138,12 @@ def test_words_that_only_describe_a_row_are_no_key():
     assert to_panel(frame).channels == ("y",)
 
 
+def test_labels_of_the_time_of_day_are_no_key():
+    frame = run("x", "2024", 240, "h").drop(columns="unique_id")
+    frame["until"] = (frame.ds + pd.Timedelta("1h")).dt.strftime("%H:%M")
+    assert to_panel(frame.assign(band=[chr(65 + i) for i in range(24)] * 10)).channels == ("y",)
+
+
 def test_numbered_stores_in_a_file(tmp_path):
     sales = np.random.default_rng(0).integers(50, 99, (60, 3))
     wide = pd.DataFrame(sales, pd.date_range("2024", periods=60, name="Date"), [1, 2, 3])
