@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from carnet.data import Panel
+
 MAX_CHANNELS = 128  # an even sample of the channels votes
 MAX_ROWS = 65_536  # the latest rows vote, or as many more as a calendar cycle needs
 MAX_UNEXPECTED = 4096  # the longest cycle that neither the calendar nor a shorter cycle suggests
@@ -45,6 +47,14 @@ def find_cycle(values: np.ndarray, calendar: Sequence[int] = ()) -> int:
             break
         cycle = found
     return cycle
+
+
+def panel_cycle(panel: Panel) -> int:
+    """The cycle of an even sample of the series that are not much shorter than the longest."""
+    long = np.flatnonzero(2 * panel.lengths >= len(panel))
+    voters = long[:: -(-len(long) // (4 * MAX_CHANNELS))]
+    ticks = panel.ends[voters] + np.arange(-len(panel), 0)[:, None]
+    return find_cycle(panel.at(voters, ticks), panel.clock.cycles() if panel.clock else [])
 
 
 def _changes(values: np.ndarray) -> np.ndarray:

@@ -1,173 +1,109 @@
 """From a panel to a fitted state: first decide and refuse, which is quick, and then train."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from carnet.data import Panel, find_markers, mask_markers
+from carnet.data import Panel
 from carnet.data.notes import listed
 from carnet.errors import CarnetError
-from carnet.forecasting import sizing
-from carnet.forecasting.cycle import find_cycle
-from carnet.forecasting.intervals import Sampling, check_support
-from carnet.forecasting.memory import check_training, check_windows
-from carnet.forecasting.naive import naive_periods
-from carnet.forecasting.replay import History
+from carnet.forecasting import auto, paper, sizing, updating
+from carnet.forecasting.calibration import Calibration
+from carnet.forecasting.cycle import panel_cycle
+from carnet.forecasting.job import Job
+from carnet.forecasting.learning import Progress
 from carnet.forecasting.scaling import Scaler
 from carnet.forecasting.settings import Settings
-from carnet.forecasting.state import Model, State
-from carnet.model.config import CARNetConfig
-from carnet.training import recipes
+from carnet.forecasting.state import Roster, State, contents
 from carnet.training.devices import check_unshared, pick_device
-from carnet.training.parallel import Parallel
-from carnet.training.plan import Plan
 
-
-@dataclass(frozen=True)
-class Job:
-    """A fit that is decided in full and not yet trained."""
-
-    settings: Settings
-    panel: Panel  # with its markers masked
-    markers: np.ndarray
-    scaler: Scaler
-    targets: np.ndarray
-    training_rows: int  # the rest are held out for validation and calibration
-    lookbacks: list[int]
-    config: CARNetConfig
-    plan: Plan
-    sampling: Sampling
-    device: torch.device
-    parallel: Parallel
-
-    def calibration_origins(self) -> np.ndarray:
-        return self.sampling.origins(self.training_rows, len(self.panel) - self.config.horizon)
+__all__ = ["Job", "fit", "prepare"]
 
 
 def prepare(
-    settings: Settings, panel: Panel, val_size: float | None = None, levels: Iterable[float] = ()
+    settings: Settings, panel: Panel, val_size: float | None = None, start_from: State | None = None
 ) -> Job:
-    """Decide how to fit `panel`, and refuse now what would fail later, such as `levels`."""
+    """Decide how to fit `panel`, afresh or from an earlier fit, and refuse what would fail later."""
     settings.check()
-    device = pick_device(settings.device)
-    rows, channels = panel.values.shape
-    targets = _find_targets(settings, panel)
-    held = sizing.validation_rows(settings, rows, val_size)
-    training_rows = rows - held
-
-    markers = find_markers(panel.values[:training_rows])
-    panel = masked(panel, markers)
-    calendar = panel.clock.cycles() if panel.clock else []
-    cycle = settings.cycle or find_cycle(panel.values[:training_rows], calendar)
-    lookbacks = sizing.choose_lookbacks(settings, training_rows, cycle)
-    windows = training_rows - lookbacks[0] - settings.horizon + 1
-    config = sizing.choose_config(settings, channels, lookbacks[0], cycle, windows)
-    plan = sizing.choose_plan(settings, config, windows)
-    parallel = Parallel.choose(
-        settings.parallel, channels, plan.batch_size, settings.backend, device
-    )
-    if parallel.count > 1:
-        given = settings.as_dict() | {"device": device.type, "targets": targets}
-        parallel.agree(data=contents(panel), **given, val_size=held, sizes=(config, plan))
-        check_unshared(device)
-    samples = range(plan.batch_size)[parallel.samples(plan.batch_size)]
-    check_training(parallel.narrow(config), len(samples), rows, device)
-
-    own = Scaler.fit(panel.values[:, parallel.columns], training_rows)
-    scaler = Scaler(*map(parallel.whole_array, vars(own).values()))
-    sampling = Sampling.plan(held - config.horizon + 1, config.horizon, len(targets), config.cycle)
-    job = Job(
-        settings,
-        panel,
-        markers,
-        scaler,
-        targets,
-        training_rows,
-        lookbacks,
-        config,
-        plan,
-        sampling,
-        device,
-        parallel,
-    )
-    sampled = len(job.calibration_origins())
-    check_windows(sampled, config.horizon, min(len(targets), parallel.widest(channels)))
-    check_support(levels, min(sampled, sampling.size))
-    return job
-
-
-def fit(job: Job, checkpoint: Path | None = None) -> State:
-    """Train `job`, then score and calibrate it on the held-out rows."""
-    panel, settings, parallel = job.panel, job.settings, job.parallel
-    parallel.agree(use_of_a_checkpoint=checkpoint is None)
-    history = History.of(panel, job.scaler, job.targets, job.config.horizon, job.device, parallel)
-    training = history.scorable(job.lookbacks[0], job.training_rows)
-    validation = history.scorable(job.training_rows, len(panel))
-    if not len(training) or not len(validation):
-        part = "held out for validation" if len(training) else "left for training"
+    device, recipe = pick_device(settings.device), paper if settings.recipe == "paper" else auto
+    targeted, notes = _find_targets(settings, panel), []
+    held = sizing.held_rows(settings, panel.lengths, val_size)
+    if settings.cycle and settings.cycle > len(panel):
         raise CarnetError(
-            f"The channels to forecast have no values in the rows {part}. "
-            "Remove empty rows from the start and end of the data, or change val_size."
+            f"A cycle of {settings.cycle:,} steps is longer than the data's {len(panel):,} rows. "
+            "Use a shorter cycle, or leave it out."
         )
-    fitted = recipes.fit(
-        job.config,
-        history.at(training),
-        history.at(validation),
-        job.plan,
-        recipe=settings.recipe,
-        backend=settings.backend,
-        full_effort=settings.full_effort,
-        lookbacks=job.lookbacks[1:],
-        vary_norm=settings.instance_norm is None,
-        checkpoint=checkpoint,
-    )
-    members = [parallel.unshard(member) for member in fitted.members]
-    model = Model(members, job.scaler, job.markers, job.targets, parallel)
+    if start_from is not None and (why := _unlike(settings, panel, start_from)):
+        notes.append(f"Trained afresh, since the model to start from {why}.")
+        start_from = None
+    if start_from is None:
+        scaler = Scaler.measure(panel)
+        clean = scaler.clean(panel)
+        cycle = settings.cycle or panel_cycle(clean.before(clean.ends - held))
+        pipeline = recipe.build(settings, clean, cycle, held)
+        columns = np.arange(len(targeted))
+    else:
+        pipeline = start_from.pipeline.copy()
+        columns = start_from.roster_of(panel).columns
+    scaler = recipe.measure(panel, pipeline.layout, held)
+    clean = scaler.clean(panel)
+    if not (np.isfinite(clean.values.data[:, 0]) & np.repeat(targeted, clean.lengths)).any():
+        raise CarnetError("The series to forecast have no values. Give data that has some.")
+    if not panel.aligned:
+        first, last = panel.stamps(np.array([panel.ends.min(), panel.ends.max()]) - 1)
+        notes.append(
+            f"The series end from {first} to {last}. Each is forecast from its own last row."
+        )
 
-    origins = job.calibration_origins()
-    forecast = history.forecast(model, origins)
-    periods = naive_periods(model.cycle, job.training_rows)
-    comparisons = [history.compare(model, origins, forecast, period) for period in periods]
-    errors = history.errors(model, origins, forecast)
-    skipped = len(panel) - model.lookbacks[-1]
-    return State(
-        model=model,
-        recent=replace(
-            panel,
-            values=panel.values[skipped:].copy(),
-            first=panel.first + skipped,
-            notes=(),
-            given=None,
-        ),
-        filled=parallel.whole_array(history.filled[skipped:].copy()),
-        held_out=panel.first + job.training_rows,
-        sampling=job.sampling,
-        calibration=history.calibration(errors[-job.sampling.size :]),
-        validation=min(comparisons, key=lambda comparison: comparison.naive_mse),
-        candidates=fitted.candidates,
-    )
+    memory = max(held / settings.horizon, 10)
+    calibration = Calibration.empty(len(pipeline.knots), len(targeted), memory)
+    roster = Roster(scaler, columns, targeted, panel.ends - held, panel.ends, calibration)
+    parallel = recipe.share(settings, clean, pipeline, held, device)
+    if parallel.count > 1:
+        given = settings.as_dict() | {"device": device.type, "val_size": held}
+        parallel.agree(data=contents(panel), **given, start=start_from is None)
+        check_unshared(device)
+    return Job(settings, clean, tuple(notes), pipeline, roster, held, start_from, device, parallel)
 
 
-def contents(panel: Panel) -> tuple[object, ...]:
-    """What must be the same on every rank."""
-    return panel.values, panel.channels, panel.positions()
+def fit(job: Job, checkpoint: Path | None = None, progress: Progress | None = None) -> State:
+    """Train `job`, with its progress saved to and resumed from the folder `checkpoint`."""
+    job.parallel.agree(use_of_a_checkpoint=checkpoint is None)
+    job.pipeline.to(job.device)
+    recipe = paper if job.pipeline.plain else auto
+    roster, baseline, validation, candidates = recipe.fit(job, checkpoint, progress)
+    recent = updating.recent_rows(job.panel, job.layout)
+    return State(job.pipeline, recent, roster, baseline, validation, candidates, job.parallel)
 
 
-def masked(panel: Panel, markers: np.ndarray) -> Panel:
-    """`panel` with NaN for its `markers`, and a note on each that occurs."""
-    values, notes = mask_markers(panel.values, markers, panel.channels)
-    return replace(panel, values=values, notes=(*panel.notes, *notes))
+def _unlike(settings: Settings, panel: Panel, start: State) -> str | None:
+    """Why `start`'s weights are of no use to this fit, if they are not."""
+    if start.layout.horizon != settings.horizon:
+        raise CarnetError(
+            f"The model to start from has a horizon of {start.layout.horizon:,}, not "
+            f"{settings.horizon:,}. Use the same horizon, or fit afresh."
+        )
+    if start.pipeline.plain != (settings.recipe == "paper"):
+        return "is of another kind" + " (the paper's CARNet)" * start.pipeline.plain
+    if start.pipeline.plain and panel.channels != start.recent.channels:
+        return "knows its series by position, and these are others"
+    for name in ("lookback", "cycle"):
+        if getattr(settings, name) not in (None, getattr(start.layout, name)):
+            return f"has another {name}"
+    if (panel.known_columns, panel.past_columns) != (
+        start.recent.known_columns,
+        start.recent.past_columns,
+    ):
+        return "has other inputs"
+    return None
 
 
 def _find_targets(settings: Settings, panel: Panel) -> np.ndarray:
     names = settings.target_names()
     if names is None:
-        return np.arange(len(panel.channels))
-    where = {name: position for position, name in enumerate(panel.channels)}
-    if (unknown := [name for name in names if name not in where]) or not names:
+        return np.ones(len(panel.channels), bool)
+    there, wanted = set(panel.channels), set(names)
+    if (unknown := [name for name in names if name not in there]) or not names:
         fault = f"The data has no channel {listed(unknown)}" if names else "targets is empty"
         raise CarnetError(f"{fault}. Choose targets among {listed(panel.channels)}.")
-    return np.array([where[name] for name in names])
+    return np.array([name in wanted for name in panel.channels])

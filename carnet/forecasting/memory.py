@@ -28,11 +28,14 @@ def check_training(config: CARNetConfig, batch_size: int, rows: int, device: tor
     )
 
 
-def check_windows(windows: int, horizon: int, targets: int) -> None:
-    """The same for forecasts in float64, with their truth, their errors and a yardstick's."""
+def check_windows(windows: int, horizon: int, targets: int, quantiles: int) -> None:
+    """The same for a backtest: its knots, and the model's and the baseline's `quantiles`."""
     cause = f"{windows:,} windows of {horizon:,} steps and {targets:,} channels"
     mend = "Use fewer windows or targets, or a shorter horizon"
-    _check({f"{cause}. {mend}": 5 * 8 * windows * horizon * targets}, torch.device("cpu"))
+    _check(
+        {f"{cause}. {mend}": (100 + 24 * quantiles) * windows * horizon * targets},
+        torch.device("cpu"),
+    )
 
 
 def _check(needs: dict[str, int], device: torch.device) -> None:

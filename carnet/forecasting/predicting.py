@@ -1,176 +1,198 @@
-"""Forecast the steps after the end of some data, and renew a model's intervals on newer data."""
+"""Forecast the steps after the end of some data, or after each of many earlier cutoffs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from carnet.data import Panel, forecast_frame
-from carnet.data.notes import listed
+from carnet.data import Panel, mask_markers
+from carnet.data.notes import counted, listed
 from carnet.errors import CarnetError
-from carnet.forecasting.fitting import contents
-from carnet.forecasting.intervals import check_support
-from carnet.forecasting.placing import place
-from carnet.forecasting.replay import History
-from carnet.forecasting.state import Model, State
-from carnet.model.module import SMALL
-from carnet.model.predictor import Predictor
-from carnet.model.stacked import Stacked
+from carnet.forecasting.calibration import stretched
+from carnet.forecasting.memory import check_windows
+from carnet.forecasting.pipeline import Pipeline, restore
+from carnet.forecasting.quantiles import interpolation
+from carnet.forecasting.scaling import Scaler
+from carnet.forecasting.state import Roster, State
+from carnet.forecasting.windows import Windows, run
+from carnet.training.parallel import Parallel
 
-Bands = dict[float, tuple[np.ndarray, np.ndarray]]  # level -> (low, high)
-_ENOUGH_ERRORS = 100  # a new sample may be smaller than the old one only from this size on
+Quantiles = dict[float, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Forecast:
-    history: Panel  # the rows that it was made from
-    targets: np.ndarray
-    values: np.ndarray  # [horizon, targets]
-    bands: Bands
+    panel: Panel  # the series that were forecast
+    mean: np.ndarray  # [S, H]
+    quantiles: Quantiles
     notes: tuple[str, ...]
 
-    def frame(self) -> Any:
-        """The forecast in the form that the data came in."""
-        return forecast_frame(
-            self.history, self.values, bands=self.bands, targets=self.targets.tolist()
-        )
+
+@dataclass(frozen=True)
+class Rolling:
+    panel: Panel  # the series that were forecast, with their truth
+    origins: np.ndarray  # [W, S], the tick of each window's first step
+    mean: np.ndarray  # [W, S, H]
+    quantiles: Quantiles
+    baseline: np.ndarray
+    baseline_quantiles: Quantiles
+    unit: np.ndarray  # [S], the deviation in the fit
+    notes: tuple[str, ...]
 
 
-class Engine:
-    """A fitted state with its members frozen for low latency, or this rank's channels of them."""
-
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.device, parallel = state.model.device, state.model.parallel
-        self.split = parallel.by_channel
-        if self.split:
-            state.model.check_ranks()
-        members = state.model.members
-        config = members[0].config
-        small = self.device.type == "cpu" and config.channels * config.d_model < SMALL // 4
-        self.members: list[tuple[Callable[[Tensor, Tensor], Tensor], int]]
-        if small and not self.split and all(each.config == config for each in members):
-            self.members = [(Stacked(members), config.lookback)]
-        else:
-            self.members = [
-                (Predictor(parallel.shard(each), exchange=parallel.exchange), each.config.lookback)
-                for each in members
-            ]
-
-    def predict(
-        self,
-        data: Any = None,
-        levels: Sequence[float] = (),
-        *,
-        timezone: str | None = None,
-        start: int | None = None,
-    ) -> Forecast:
-        """Forecast what follows `data`, or else what follows the fitted data."""
-        state, model = self.state, self.state.model
-        lookbacks = model.lookbacks
-        if levels:
-            check_support(levels, int(state.calibration.counts.max()))
-        if data is not None:
-            tail, filled = place(state, data, lookbacks[-1], timezone, start)
-        elif start is None:
-            tail, filled = state.recent, state.filled
-        else:
-            raise CarnetError("start places new data, and none was given. Leave it out.")
-        if len(tail) < lookbacks[-1]:
-            raise CarnetError(
-                f"The data has {len(tail):,} rows, but the model looks back {lookbacks[-1]:,}. "
-                "Give more history, or fit with a shorter lookback."
-            )
-
-        inputs = model.scaler.inputs(filled)
-        if self.split:
-            model.parallel.agree(data=(inputs, tail.first))
-            inputs = inputs[:, model.parallel.columns]
-        x = torch.from_numpy(inputs[None]).to(self.device)
-        phase = torch.from_numpy(tail.positions(np.array([len(tail)])) % model.cycle)
-        phase = phase.to(self.device)
-        each = torch.cat([member(x[:, -lookback:], phase) for member, lookback in self.members])
-        mean = model.parallel.whole_array(each.cpu().numpy().mean(0))
-        floor = model.scaler.floor_after(tail.values)
-        values = model.scaler.restore(mean, filled[-1], floor)
-        values[:, np.isnan(tail.values[-lookbacks[0] :]).all(0)] = np.nan
-        values = values[:, model.targets]
-
-        bands: Bands = {}
-        if levels:
-            widths = {level: state.calibration.width(level) for level in levels}
-            moved = np.logical_or.reduce(model.scaler.moved(tail.values))
-            bands = make_bands(model, values, widths, floor[model.targets], moved[model.targets])
-        notes = (*tail.notes, *gap_notes(model, tail.channels, values, bands))
-        return Forecast(tail, model.targets, values, bands, notes)
-
-
-def recalibrate(state: State, data: Any, timezone: str | None, start: int | None) -> State:
-    """`state` with intervals from the latest errors that `data` shows in full."""
-    model, sampling = state.model, state.sampling
-    needed = model.lookbacks[-1] + model.horizon
-    tail, filled = place(
-        state, data, needed + sampling.stride * (sampling.size - 1), timezone, start
-    )
-    # Errors on rows that the model was trained on would be too small.
-    first = max(model.lookbacks[-1], state.held_out - tail.first)
-    origins = sampling.origins(first, len(tail) - model.horizon)
-    least = min(max(int(state.calibration.counts.max()), 1), _ENOUGH_ERRORS)
-    if len(origins) < least:
-        more = sampling.stride * (least - 1)
+def forecast(state: State, panel: Panel | None = None, quantiles: Sequence[float] = ()) -> Forecast:
+    """What follows `panel`, which holds any set of series, or else the model's own last rows."""
+    panel = panel or state.recent
+    pipeline, roster = state.pipeline, state.roster_of(panel)
+    if pipeline.plain and len(panel) < state.layout.lookback:
         raise CarnetError(
-            f"Recalibrating needs at least {needed + more:,} rows, the last "
-            f"{model.horizon + more:,} of them later than the rows that the model was trained on. "
-            "Give more recent history."
+            f"The data has {len(panel):,} rows, but the model looks back "
+            f"{state.layout.lookback:,}. Give more history, or fit with a shorter lookback."
         )
-    model.check_ranks()
-    model.parallel.agree(data=contents(tail))
-    history = History.of(
-        tail, model.scaler, model.targets, model.horizon, model.device, model.parallel, filled
-    )
-    errors = history.errors(model, origins, history.forecast(model, origins))
-    calibration = history.calibration(errors)
-    if 2 * calibration.counts.max() < least:
-        raise CarnetError(
-            "The latest rows are mostly empty, so they show too few errors to recalibrate on. "
-            "Give more complete history."
-        )
-    return replace(state, calibration=calibration)
+    parallel = state.parallel if state.parallel.by_channel else Parallel()
+    if parallel.count > 1:
+        state.check_ranks(panel)
+    targets, clean = _targets(state, panel, roster), roster.scaler.clean(panel)
+    windows = run(pipeline, clean, roster, panel.ends[None], parallel)
+    stretch = roster.calibration.stretch if quantiles else None
+    mean, found = in_units(pipeline, windows, roster.scaler, stretch, quantiles)
+    mean, found = mean[0, targets], {q: each[0, targets] for q, each in found.items()}
+    shown = clean.select(targets)
+    notes = (*clean.notes, *_series_notes(state, panel), *_gap_notes(state, shown, mean, found))
+    return Forecast(shown, mean, found, (*notes, *_silence_notes(state, shown, mean)))
 
 
-def make_bands(
-    model: Model,
-    values: np.ndarray,
-    widths: dict[float, np.ndarray],
-    floor: np.ndarray,
-    moved: np.ndarray,
-) -> Bands:
-    """The bands around `values` [..., horizon, targets], from each level's standardised widths.
+def rolling(
+    state: State, panel: Panel, origins: np.ndarray, quantiles: Sequence[float] = ()
+) -> Rolling:
+    """Forecast `panel` from `origins` [W, S], in rising order, as if each were the present.
 
-    `floor` and `moved` are [..., targets]. A constant's errors of 0 say nothing once it has moved.
+    At each the calibration has the errors of the earlier windows that are complete by then.
     """
-    bands = {}
-    for level, width in widths.items():
-        reach = np.where(moved[..., None, :] & (width == 0), np.nan, width * model.unit)
-        bands[level] = np.maximum(values - reach, floor[..., None, :]), values + reach
-    return bands
+    pipeline, horizon = state.pipeline, state.layout.horizon
+    check_windows(len(origins), horizon, len(panel.channels), len(quantiles))
+    first = state.roster_of(panel, panel.before(origins[0]))
+    targets, calibration = _targets(state, panel, first), first.calibration
+    # A series that first moves during the backtest is measured when it has.
+    moves = _first_moves(panel, np.flatnonzero(first.scaler.deviation == 0))
+    moved = (origins[:, first.scaler.deviation == 0] > moves).sum(1) * (not pipeline.plain)
+    pending: list[tuple[int, Windows, Tensor]] = []
+    results, notes = [], ()
+    for group in np.split(np.arange(len(origins)), np.flatnonzero(np.diff(moved)) + 1):
+        roster = state.roster_of(panel, panel.before(origins[group[0]])) if group[0] else first
+        clean = roster.scaler.clean(panel)
+        windows, notes = run(pipeline, clean, roster, origins[group], state.parallel), clean.notes
+        truth = windows.truth(clean, roster, roster.trained)
+        for at, index in enumerate(group):
+            while pending and (origins[pending[0][0]] + horizon <= origins[index]).all():
+                earlier, window, seen = pending.pop(0)
+                worth = min(np.max(origins[earlier + 1] - origins[earlier]) / horizon, 1)
+                calibration = window.renew(calibration, pipeline, seen, worth)
+            window = windows.part(at)
+            pending += [(index, window, truth[:, at : at + 1])] if quantiles else []
+            stretch = calibration.stretch if quantiles else None
+            results.append(in_units(pipeline, window, roster.scaler, stretch, quantiles))
+
+    mean = np.concatenate([each[:, targets] for each, _ in results])
+    found = {q: np.concatenate([each[q][:, targets] for _, each in results]) for q in quantiles}
+    shown, scaler = clean.select(targets), roster.scaler.take(targets)
+    filled = replace(shown, values=shown.values.filled())
+    baseline = state.baseline.point(filled, origins[:, targets]).transpose(1, 2, 0)
+    floor = np.where(baseline < 0, -np.inf, first.scaler.floor[targets, None])
+    offsets = state.baseline.offsets(quantiles)[:, None] * first.scaler.unit[targets, None]
+    started = (origins[:, targets] > shown.first)[..., None]
+    return Rolling(
+        panel=mask_markers(panel.select(targets), scaler.markers),
+        origins=origins[:, targets],
+        mean=mean,
+        quantiles=found,
+        baseline=baseline,
+        baseline_quantiles={
+            q: np.maximum(baseline + each, floor)
+            for q, each in zip(quantiles, offsets, strict=True)
+        },
+        unit=first.scaler.deviation[targets],
+        notes=(*notes, *_gap_notes(state, shown, np.where(started, mean, 0), {})),
+    )
 
 
-def gap_notes(model: Model, channels: Sequence[str], values: np.ndarray, bands: Bands) -> list[str]:
-    """Name the targets whose forecasts or bands [..., targets] were left empty, and say why."""
-    empty = np.isnan(values)
-    gaps = {f"the forecast of {{}} empty: no value in the last {model.lookbacks[0]:,} rows": empty}
-    constant = model.scaler.deviation[model.targets] == 0
-    for level, (low, _) in bands.items():
-        gap, band = np.isnan(low) & ~empty, f"the {level:g}% band of {{}} empty"
-        gaps[f"{band}: too few past errors"] = gap & ~constant
-        gaps[f"{band}: constant or empty in the fit, so its errors are unknown"] = gap & constant
-    notes = []
-    for text, gap in gaps.items():
-        if gap.any():
-            which = model.targets[gap.reshape(-1, gap.shape[-1]).any(0)]
-            notes.append(f"Left {text.format(listed(channels[each] for each in which))}.")
-    return notes
+def in_units(
+    pipeline: Pipeline,
+    windows: Windows,
+    scaler: Scaler,
+    stretch: np.ndarray | None,
+    quantiles: Sequence[float],
+) -> tuple[np.ndarray, Quantiles]:
+    """The mean and `quantiles`, each [W, S, H], in the data's units. The mean is not stretched."""
+    scaling = windows.floor, torch.from_numpy(scaler.mean), torch.from_numpy(scaler.unit)
+    mean = pipeline.point(restore(windows.quantiles, *scaling)).permute(1, 2, 0).numpy()
+    if stretch is None:
+        return mean, {}
+    knots = stretched(windows.quantiles, torch.from_numpy(stretch)).double()
+    found = torch.tensordot(torch.from_numpy(interpolation(pipeline.knots, quantiles)), knots, 1)
+    return mean, dict(
+        zip(quantiles, restore(found, *scaling).permute(0, 2, 3, 1).numpy(), strict=True)
+    )
+
+
+def _targets(state: State, panel: Panel, roster: Roster) -> np.ndarray:
+    if not roster.targeted.any():
+        raise CarnetError(
+            f"The model forecasts {listed(state.targets)}, and the data has only "
+            f"{listed(panel.channels)}. Give data with one of its targets."
+        )
+    return np.flatnonzero(roster.targeted)
+
+
+def _first_moves(panel: Panel, series: np.ndarray) -> np.ndarray:
+    """The first tick at which each of `series` differs from its earlier values."""
+    track = panel.values.select(series).filled()
+    values, moves = track.data[:, 0], np.full(len(series), np.iinfo(np.int64).max)
+    changed = np.flatnonzero((np.abs(np.diff(values)) > 0) & (np.diff(track.owner) == 0)) + 1
+    np.minimum.at(moves, track.owner[changed], track.ticks[changed])
+    return moves
+
+
+def _series_notes(state: State, panel: Panel) -> list[str]:
+    if panel.channels == state.recent.channels:
+        return []
+    known, given = set(state.recent.channels), set(panel.channels)
+    new = [name for name in panel.channels if name not in known]
+    absent = [name for name in state.recent.channels if name not in given]
+    use = (
+        "Each is forecast from its own history"
+        if state.roster.targeted.all()
+        else "They only inform"
+    )
+    return [
+        *[f"New to the model: {listed(new)}. {use}."] * bool(new),
+        *[f"Absent from the data, and not forecast: {listed(absent)}."] * bool(absent),
+    ]
+
+
+def _gap_notes(state: State, panel: Panel, mean: np.ndarray, quantiles: Quantiles) -> list[str]:
+    """Name the series whose forecasts or bands [..., S, H] were left empty, and say why."""
+    empty = np.isnan(mean[..., 0])
+    rows = min(state.layout.window, state.layout.lookback)
+    gaps = {f"the forecast of {{}} empty: no value in the last {counted(rows, 'row')}": empty}
+    for each in list(quantiles.values())[:1]:
+        why = "constant or empty in the fit, so its errors are unknown"
+        gaps[f"the bands of {{}} empty: {why}"] = np.isnan(each).any(-1) & ~empty
+    return [
+        f"Left {text.format(listed(panel.channels[each] for each in which))}."
+        for text, gap in gaps.items()
+        if len(which := np.flatnonzero(gap.reshape(-1, gap.shape[-1]).any(0)))
+    ]
+
+
+def _silence_notes(state: State, panel: Panel, mean: np.ndarray) -> list[str]:
+    gaps = (panel.ends - panel.observed_ends) * ~np.isnan(mean[:, 0])
+    if not len(silent := np.flatnonzero(gaps >= np.clip(state.layout.horizon // 2, 3, 12))):
+        return []
+    return [
+        f"No value in the last {gaps[silent].min():,} rows{' or more' * (len(silent) > 1)} of "
+        f"{listed(panel.channels[each] for each in silent)}. The forecast goes on from where the "
+        "values stopped, with wider bands."
+    ]

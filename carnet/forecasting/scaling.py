@@ -1,80 +1,205 @@
-"""Between the data's own units, in float64, and the model's standardised float32."""
+"""Between the data's own units, in float64, and the standardised float32 that members read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
-# In deviations. One absurd reading must not overflow float32 and reach every channel via the core.
-LIMIT = 1e6
-# In deviations: how far below zero a reading may be and still count as zero.
-NEGLIGIBLE = 0.01
+from carnet.data import Panel, find_markers, mask_markers
+from carnet.data.notes import counted, listed
+from carnet.data.panel import Covariate
+from carnet.data.ragged import Ragged
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+LIMIT = 1e6  # in units: one absurd reading must not overflow float32
+NEGLIGIBLE = 0.01  # in deviations: how far below zero a reading may be and still count as zero
+WILD = 30  # times a series' largest ordinary size, from which a lone value is a fault
+_LONE = 48  # rows, among which a third such value shows that they are real
+_STEADY = 4  # equal values that make a constant
+_BENT = -2
+_CATEGORIES = 24  # of a column, the most frequent get an input each
 
 
 @dataclass(frozen=True)
 class Scaler:
-    """Per-channel float64 arrays [channels].
-
-    A channel that never moved while fitting has deviation 0. The model can have learned nothing
-    about it, so it reads as 0 and its forecast is its latest value.
-    """
+    """What is measured of each series, as arrays [S]."""
 
     mean: np.ndarray
-    deviation: np.ndarray
-    floor: np.ndarray  # 0 for a channel that rests on zero, otherwise -inf
+    deviation: np.ndarray  # 0 for a series that never moved
+    unit: np.ndarray  # its usual change over a season, which errors are divided by; never 0
+    floor: np.ndarray  # 0 for a series that rests on zero, otherwise -inf
+    limit: np.ndarray  # the size above which a lone value is wild
+    steady: np.ndarray  # bool: a constant, which is forecast as itself until it moves
+    markers: np.ndarray  # [S, len(MARKERS)] bool: the numbers that mean "missing"
 
     @classmethod
-    def fit(cls, values: np.ndarray, training_rows: int) -> "Scaler":
-        """Measure the first `training_rows` of `values`, or all for a channel idle in those."""
-        mean, deviation = _moments(values[:training_rows])
-        idle = deviation == 0
-        mean[idle], deviation[idle] = _moments(values[:, idle])
-        # A series that merely falls towards zero spends too little time there to count.
-        lingers = (values < 0.1 * deviation).sum(0) > 0.05 * (~np.isnan(values)).sum(0)
-        positive = np.fmin.reduce(values) >= -NEGLIGIBLE * deviation
-        rests = positive & (lingers | ((values == 0).sum(0) > 1))
-        return cls(mean, deviation, np.where(rests, 0, -np.inf))
+    def measure(cls, panel: Panel, season: int = 1) -> "Scaler":
+        markers = find_markers(panel)
+        track = mask_markers(panel, markers).values
+        limit = _limits(track)
+        values, owner = _without_wild(track, limit).data[:, 0], track.owner
+        mean, deviation = _moments(values, track)
 
-    def negative(self, values: np.ndarray) -> np.ndarray:
-        """Which of `values` [..., channels] lie clearly below zero."""
-        return values < -NEGLIGIBLE * self.deviation
+        def average(cells: np.ndarray, where: np.ndarray) -> np.ndarray:
+            total = np.bincount(owner, np.where(where, cells, 0), len(mean))
+            return total / np.maximum(np.bincount(owner, where, len(mean)), 1)
 
-    def moved(self, values: np.ndarray) -> np.ndarray:
-        """Which of `values` [..., channels] differ from a channel's constant."""
-        if self.deviation.all():
-            return np.zeros(values.shape, bool)
-        return (self.deviation == 0) & (np.abs(values - self.mean) > 0)
+        row = np.arange(len(values)) - track.offsets[owner]
+        lag = np.where(track.lengths >= 1.5 * season, season, 1)[owner]
+        change = np.abs(values - values[np.maximum(np.arange(len(values)) - lag, 0)])
+        unit = np.maximum(average(change, (row >= lag) & ~np.isnan(change)), 0.01 * deviation)
 
-    def floor_after(self, window: np.ndarray) -> np.ndarray:
-        """The floor for a forecast from `window` [rows, channels]. A negative value lifts it."""
-        return np.where(self.negative(np.fmin.reduce(window)), -np.inf, self.floor)
+        seen = ~np.isnan(values)
+        positive = _reduce(np.fmin, values, track) >= -NEGLIGIBLE * deviation
+        # A measure that is on its way down, and has not come to rest, may well cross zero.
+        latest = average(values, seen & (row >= 0.9 * track.lengths[owner] - 1))
+        falls = (latest < mean - 1.3 * deviation) & (average(values % 1, seen) > 0)
+        rests = average(values < 0.1 * deviation[owner], seen) > 0.05
+        floor = np.where(positive & (rests | ~falls), 0, -np.inf)
+        steady = (deviation == 0) & (np.bincount(owner, seen, len(mean)) >= _STEADY)
+        # A few equal values are no proof of a constant. Their size is all that is known of them.
+        unit = np.where(unit > 0, unit, np.where(steady | (mean == 0), 1, 10 * np.abs(mean)))
+        return cls(mean, deviation, unit, floor, limit, steady, markers)
 
-    def standardise(self, values: np.ndarray) -> np.ndarray:
-        """`values` [..., channels] as float32, with NaN where missing."""
-        scaled = values - self.mean
-        scaled /= np.where(self.deviation > 0, self.deviation, np.inf)
-        return scaled.clip(-LIMIT, LIMIT, out=scaled).astype(np.float32, order="C")
+    def take(self, series: np.ndarray) -> "Scaler":
+        return Scaler(*(array[series] for array in vars(self).values()))
 
-    def inputs(self, filled: np.ndarray) -> np.ndarray:
-        """What the model reads: before its first observation, a channel lies at its mean."""
-        scaled = self.standardise(filled)
-        scaled[np.isnan(scaled)] = 0
-        return scaled
+    def updated(self, series: np.ndarray, other: "Scaler") -> "Scaler":
+        """With `other` in the places `series`."""
+        arrays = [array.copy() for array in vars(self).values()]
+        for array, new in zip(arrays, vars(other).values(), strict=True):
+            array[series] = new
+        return Scaler(*arrays)
 
-    def restore(self, forecast: np.ndarray, latest: np.ndarray, floor: np.ndarray) -> np.ndarray:
-        """`forecast` [..., horizon, channels] in the data's units. `latest` is the row before."""
-        centre = np.where(self.deviation > 0, self.mean, latest)[..., None, :]
-        return np.maximum(forecast * self.deviation + centre, floor[..., None, :])
+    def landmarks(self) -> np.ndarray:
+        """The `zero`, `negative` and `steady` of `Tracks`: float32 [3, S]."""
+        places = np.stack([-self.mean, -NEGLIGIBLE * self.deviation - self.mean]) / self.unit
+        zero, negative = places.clip(-1e30, 1e30)
+        negative = np.where(self.floor == 0, negative, np.inf)
+        return np.stack([zero, negative, self.steady]).astype(np.float32)
+
+    def clean(self, panel: Panel) -> Panel:
+        """`panel` with NaN for its markers and wild values, and notes on them."""
+        panel = mask_markers(panel, self.markers)
+        track = _without_wild(panel.values, self.limit)
+        if track is panel.values:
+            return panel
+        cells = np.flatnonzero(np.isnan(track.data) & ~np.isnan(panel.values.data))
+        names = listed(panel.channels[each] for each in np.unique(track.owner[cells]))
+        note = (
+            f"Read {counted(len(cells), 'lone value')} of {names} as missing, such as "
+            f"{panel.values.data[cells[0], 0]:g}: over {WILD} times the largest of the others."
+        )
+        return replace(panel, values=track).noting([note])
 
 
-def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and biased deviation of each column's observed cells, or 0 and 0 if it has none."""
-    values = np.ascontiguousarray(values)  # or the layout would decide how sums are rounded
-    seen = ~np.isnan(values)
-    count = np.maximum(seen.sum(0), 1)
+def standardise(values: Array, mean: Array, unit: Array) -> Array:
+    return ((values - mean) / unit).clip(-LIMIT, LIMIT)
+
+
+def wild(over: Tensor, start: Tensor) -> Tensor:
+    """Which of the cells `over` their limit are lone. `start` is each one's series' first cell.
+
+    Only earlier rows count, so that a backtest sees what a forecast would have.
+    """
+    before = over.long().cumsum(0) - over.long()
+    since = torch.maximum(torch.arange(over.shape[0], device=over.device) - _LONE, start)
+    return over & (before - before[since] < 2)
+
+
+def _without_wild(track: Ragged, limit: np.ndarray) -> Ragged:
+    over = np.abs(track.data[:, 0]) > np.repeat(limit, track.lengths)
+    if over.any():
+        over = wild(torch.from_numpy(over), torch.from_numpy(track.offsets[track.owner])).numpy()
+    return replace(track, data=np.where(over[:, None], np.nan, track.data)) if over.any() else track
+
+
+def _limits(track: Ragged) -> np.ndarray:
+    """`WILD` times each series' largest size, not counting one or two that stand that far out."""
+    sizes = np.nan_to_num(np.abs(track.data[:, 0]))
+    values = _reduce(np.add, (sizes > 0).astype(float), track)
+    top = high = _reduce(np.maximum, sizes, track)
+    for _ in range(2):
+        sizes = sizes * (sizes < np.repeat(top, track.lengths))
+        above, top = top, _reduce(np.maximum, sizes, track)
+        left = _reduce(np.add, (sizes > 0).astype(float), track)
+        apart = (above / WILD > top) & (values - left <= np.maximum(values / 100, 2))
+        high = np.where(apart, top, high)
+    with np.errstate(over="ignore"):
+        return np.where(values >= 20, WILD * high, np.inf)
+
+
+def _reduce(operation: np.ufunc, cells: np.ndarray, track: Ragged) -> np.ndarray:
+    """`operation` over each series' cells, or 0 for a series with no value."""
+    result, filled = np.zeros(len(track.first)), track.lengths > 0
+    result[filled] = operation.reduceat(cells, track.offsets[:-1][filled])
+    return np.nan_to_num(result)
+
+
+def _moments(values: np.ndarray, track: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    """Mean and biased deviation of each series' observed cells, or 0 and 0 if it has none."""
+    owner, seen = track.owner, ~np.isnan(values)
+    count = np.maximum(_reduce(np.add, seen.astype(float), track), 1)
     # Within the unit interval a constant's deviation is exactly 0, and no square can overflow.
-    low = np.nan_to_num(np.fmin.reduce(values))
-    span = np.nan_to_num(np.fmax.reduce(values)) - low
-    unit = (values - low) / np.where(span > 0, span, 1)
-    mean = unit.sum(0, where=seen) / count
-    variance = np.square(unit - mean).sum(0, where=seen) / count
+    low = _reduce(np.fmin, values, track)
+    span = _reduce(np.fmax, values, track) - low
+    unit = np.nan_to_num((values - low[owner]) / np.where(span > 0, span, 1)[owner])
+    mean = _reduce(np.add, unit, track) / count
+    variance = _reduce(np.add, np.square(unit - mean[owner]) * seen, track) / count
     return low + span * mean, span * np.sqrt(variance)
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How covariates become inputs [K]: numbers standardised, and a flag for each category."""
+
+    source: np.ndarray  # the column that each input is made from
+    category: np.ndarray  # the code that it flags, or -1 for a number and _BENT for its bend
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    @classmethod
+    def measure(cls, track: Ragged, columns: tuple[Covariate, ...], bend: bool = False) -> "Coding":
+        """A column that never moved can teach nothing, and gets no input.
+
+        With `bend`, a measure such as a temperature gets a second one, which rises on both sides.
+        """
+        inputs = []
+        for source, column in enumerate(columns):
+            values = track.data[:, source]
+            values = values[np.isfinite(values)]
+            if not len(values) or values.min() == values.max():
+                continue
+            if column.categories is None:
+                low, high = np.quantile(values, [0.001, 0.999], method="nearest")
+                values = values.clip(low, high) if high > low else values
+                inputs.append((source, -1, values.mean(), max(values.std(), np.ptp(values) / 8)))
+                if bend and len(np.unique(values[:: 1 + len(values) // 10_000])) > 8:
+                    inputs.append((source, _BENT, *inputs[-1][2:]))
+                continue
+            shares = np.bincount(values.astype(int)) / len(values)
+            frequent = np.argsort(-shares, kind="stable")[1 : _CATEGORIES + 1]
+            inputs += [(source, code, shares[code], 0.4) for code in frequent if shares[code]]
+        source, category, mean, deviation = np.array(inputs, float).reshape(-1, 4).T.copy()
+        return cls(source.astype(np.int64), category, mean, deviation)
+
+    @classmethod
+    def none(cls) -> "Coding":
+        return cls.measure(Ragged.none(), ())
+
+    @property
+    def width(self) -> int:
+        return len(self.source)
+
+    def __call__(self, columns: Tensor) -> Tensor:
+        """[cells, K] float32 from the float64 `columns`. What is missing lies at its mean."""
+        source, category, mean, deviation = (
+            torch.tensor(array, device=columns.device) for array in vars(self).values()
+        )
+        values = columns.index_select(1, source)
+        values = torch.where(category < 0, values, (values == category).double())
+        values = ((values - mean) / deviation).float().nan_to_num(0.0).clamp(-8, 8)
+        return torch.where(category == _BENT, 2 * (1 + values * values).sqrt() - 2.7, values)

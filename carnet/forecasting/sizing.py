@@ -1,81 +1,123 @@
-"""Choose the split, look-back, model size and training plan from the data's length and width.
+"""Choose the split, the networks' sizes and the training from the data's length and width.
 
-Nothing here depends on the device, so a job builds the same model everywhere.
+Nothing here depends on the device or the clock, so a job builds the same model everywhere.
 """
 
 import math
 from numbers import Real
 
+import numpy as np
+
 from carnet.errors import CarnetError
+from carnet.forecasting.layout import Layout
+from carnet.forecasting.learning import Schedule
 from carnet.forecasting.settings import Settings, check_count
 from carnet.model.config import CARNetConfig
 from carnet.training.plan import Plan
 
-LOOKBACK, LONG_LOOKBACK = 96, 336
-_ROWS_PER_STEP = 512, 2048  # the useful range of batch x channels
+RECENCY, LAST_RECENCY = 0.5, 1.5
+LAST_RATE = 0.7
+RATE = 4e-3
+WINDOWS = 256
+STEPS = 8
+COUNT = 30
+LOOKBACK, _TRUNK_ROWS = 96, 168
+_ROWS_PER_STEP = 512, 2048  # the useful range of batch x channels in the paper's training
 
 
-def validation_rows(settings: Settings, rows: int, val_size: float | None) -> int:
-    """How many of the last `rows` are held out. `val_size` is a count, or a share below 1."""
-    horizon = settings.horizon
-    lookback = settings.lookback or _shortest_lookback(horizon)
-    training = lookback + horizon + horizon // 4
-    if val_size is None:
-        held = max(min(max(int(0.15 * rows), horizon + 39), rows // 3, rows - training), horizon)
-    else:
+def held_rows(settings: Settings, lengths: np.ndarray, val_size: float | None) -> int:
+    """How many of each series' last rows are held out. `val_size` is a count, or a share below 1."""
+    horizon, rows = settings.horizon, int(lengths.max())
+    lookback = settings.lookback or (
+        _shortest_lookback(horizon) if settings.recipe == "paper" else 2
+    )
+    whole = settings.recipe == "paper"  # it takes whole windows only
+    training = lookback + horizon + horizon // 4 if whole else lookback + 1
+    if val_size is not None:
         if isinstance(val_size, Real) and 0 < val_size < 1:
             val_size = round(val_size * rows)
         check_count("val_size", val_size, least=horizon)
         held = int(val_size)
-    if rows < training + held:
+    elif whole:
+        held = max(min(max(int(0.15 * rows), horizon + 39), rows // 3, rows - training), horizon)
+    else:
+        usual = int(np.sqrt(np.square(lengths).mean()))
+        wanted = max(min(int(0.15 * usual), max(60 * horizon, 1000)), horizon + 24 // len(lengths))
+        held = max(min(wanted, usual // 4, rows - training), 1)
+    if rows < (needed := training + max(held, horizon)):
         mend = (
             "val_size" if val_size else "look-back or horizon" if settings.lookback else "horizon"
         )
+        reads = f"a look-back of {lookback:,} and " * (whole or bool(settings.lookback))
         raise CarnetError(
-            f"There are {rows:,} rows to fit on, but a look-back of {lookback:,} and a horizon of "
-            f"{horizon:,} need at least {training + held:,}. Use a smaller {mend}, or give more "
-            "history."
+            f"There are {rows:,} rows to fit on, but {reads}a horizon of {horizon:,} "
+            f"need{'s' * (not reads)} at least {needed:,}. Use a smaller {mend}, or give more history."
         )
     return held
 
 
-def choose_lookbacks(settings: Settings, training_rows: int, cycle: int) -> list[int]:
-    """The look-back to use, and after it any longer one that the recipe may try."""
-    if settings.lookback:
-        return [settings.lookback]
-    room = training_rows - settings.horizon
-    # Instance norm takes the level from the look-back, and part of a day gives a biased one.
-    two_days = 2 * (cycle // 7 if cycle % 7 == 0 else cycle)
-    wanted = two_days if LOOKBACK < two_days <= LONG_LOOKBACK else LOOKBACK
-    lookback = max(min(wanted, room // 4), _shortest_lookback(settings.horizon))
-    worth_trying = 2 * lookback <= LONG_LOOKBACK <= room // 10
-    return [lookback, LONG_LOOKBACK] if worth_trying else [lookback]
-
-
-def choose_config(
-    settings: Settings, channels: int, lookback: int, cycle: int, windows: int
-) -> CARNetConfig:
-    examples = windows * channels
-    width = 64 if examples < 250_000 or channels > 2000 else 128 if examples < 4_000_000 else 256
+def choose_config(settings: Settings, width: int, **shape: int) -> CARNetConfig:
+    """A CARNet of this `shape`, about `width` wide unless the settings say otherwise."""
     heads = settings.heads or math.gcd(8, settings.d_model or 0, settings.d_core or 0)
     d_model = settings.d_model or heads * math.ceil(width / heads)
     return CARNetConfig(
-        channels=channels,
-        lookback=lookback,
-        horizon=settings.horizon,
-        cycle=cycle,
+        **shape,
         d_model=d_model,
         d_core=settings.d_core or heads * math.ceil(d_model / 2 / heads),
         d_ff=settings.d_ff or d_model,
         heads=heads,
         layers=settings.layers,
-        instance_norm=True if settings.instance_norm is None else settings.instance_norm,
+        instance_norm=settings.instance_norm in (None, True)
+        if settings.recipe == "paper"
+        else False,
         embedding_dropout=settings.embedding_dropout,
         dropout=settings.dropout,
     )
 
 
-def choose_plan(settings: Settings, config: CARNetConfig, windows: int) -> Plan:
+def trunk_rows(settings: Settings, layout: Layout) -> int:
+    """How many of the window's rows the default's CARNet reads."""
+    return min(layout.window, settings.lookback or _TRUNK_ROWS)
+
+
+def choose_schedule(settings: Settings, layout: Layout, cells: int, group: int) -> Schedule:
+    """For `cells` cutoffs in all, of which a sample holds `group`."""
+    long = 2 if layout.window > 300 else 1  # a long window costs more than the steps after it
+    steps = min(layout.horizon, STEPS * long)
+    windows = min(WINDOWS // long, max(cells // 4, 32))
+    count = int(np.clip(COUNT * (cells / 20_000) ** 0.3, 8, COUNT))
+    return Schedule(
+        epochs=settings.epochs,
+        patience=settings.patience,
+        count=count * (4 if settings.full_effort else 1),
+        samples=settings.batch_size or max(windows // group, 2),
+        steps=steps,
+        checks=max(count // 3, 2),
+        rate=float(settings.learning_rate or RATE),
+        seed=settings.seed,
+        precision=settings.precision,
+    )
+
+
+def last_epochs(best: int, warm: bool) -> int:
+    """How long to train on all rows, for a member that was at its best in epoch `best`."""
+    return best // 4 + 1 if warm else best // 2 + 2
+
+
+def paper_lookback(settings: Settings, training_rows: int, cycle: int) -> int:
+    # Instance norm takes the level from the look-back, and part of a day gives a biased one.
+    two_days = 2 * (cycle // 7 if cycle % 7 == 0 else cycle)
+    wanted = two_days if LOOKBACK < two_days <= 336 else LOOKBACK
+    room = (training_rows - settings.horizon) // 4
+    return settings.lookback or max(min(wanted, room), _shortest_lookback(settings.horizon))
+
+
+def paper_width(channels: int, windows: int) -> int:
+    examples = windows * channels
+    return 64 if examples < 250_000 or channels > 2000 else 128 if examples < 4_000_000 else 256
+
+
+def paper_plan(settings: Settings, config: CARNetConfig, windows: int) -> Plan:
     # The schedule counts epochs, so short data needs small batches to get enough steps: 200 an
     # epoch where a step still has rows to average over, and otherwise 32.
     few, many = (rows // config.channels for rows in _ROWS_PER_STEP)

@@ -1,68 +1,134 @@
 """Everything that fitting finds out, and all that a forecast needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from carnet.data import Panel
-from carnet.forecasting.intervals import Calibration, Sampling
-from carnet.forecasting.naive import Comparison
-from carnet.forecasting.scaling import Scaler
-from carnet.model.module import CARNet
+from carnet.data.notes import listed
+from carnet.errors import CarnetError
+from carnet.forecasting.baseline import Baseline, Comparison
+from carnet.forecasting.calibration import Calibration
+from carnet.forecasting.layout import Layout
+from carnet.forecasting.pipeline import Pipeline
+from carnet.forecasting.scaling import Coding, Scaler
 from carnet.training.devices import check_unshared
 from carnet.training.parallel import Parallel
 from carnet.training.recipes import Candidate
 
 
 @dataclass(frozen=True)
-class Model:
-    """Networks whose mean is the forecast, with what puts data into them and takes it out."""
+class Roster:
+    """What a model knows of each series of some panel, as arrays [S]."""
 
-    members: list[CARNet]  # they share a horizon and a cycle, and may differ in look-back
     scaler: Scaler
-    markers: np.ndarray  # [channels, len(MARKERS)] bool: the numbers that mean "missing"
-    targets: np.ndarray  # the positions of the channels to forecast
-    parallel: Parallel = field(default_factory=Parallel)  # if by channel, members stay on the host
+    columns: np.ndarray  # its place among the series that the members were built for, or -1
+    targeted: np.ndarray  # bool: whether it is forecast
+    trained: np.ndarray  # the tick after the last that weights were fitted to
+    scored: np.ndarray  # the tick after the last that the calibration has seen
+    calibration: Calibration
 
-    @property
-    def device(self) -> torch.device:
-        return self.parallel.device or self.members[0].cycle.device
 
-    @property
-    def horizon(self) -> int:
-        return self.members[0].config.horizon
+class Facts(NamedTuple):
+    """A model in plain words."""
 
-    @property
-    def cycle(self) -> int:
-        return self.members[0].config.cycle
-
-    @property
-    def unit(self) -> np.ndarray:
-        """What each target's errors are divided by, so that float32 holds them at any scale."""
-        deviation = self.scaler.deviation[self.targets]
-        return np.where(deviation > 0, deviation, 1)
-
-    @property
-    def lookbacks(self) -> list[int]:
-        """The members' distinct look-backs, shortest first."""
-        return sorted({member.config.lookback for member in self.members})
-
-    def check_ranks(self) -> None:
-        """Refuse ranks that hold different models, or that share a GPU."""
-        if self.parallel.count > 1:
-            weights = [t.cpu().numpy() for each in self.members for t in each.state_dict().values()]
-            self.parallel.agree(model=(*weights, *vars(self.scaler).values(), self.targets))
-            check_unshared(self.device)
+    seasons: tuple[str, ...]
+    known: tuple[str, ...]
+    past: tuple[str, ...]
+    members: tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True)
 class State:
-    model: Model
-    recent: Panel  # the last look-back of the fitted data: its channel names, clock and form
-    filled: np.ndarray  # `recent.values` with gaps filled from the past
-    held_out: int  # the tick of the first row that no member was trained on
-    sampling: Sampling
-    calibration: Calibration
+    pipeline: Pipeline
+    recent: Panel  # the last rows of each series, with their names, clock and form
+    roster: Roster  # of the series of `recent`
+    baseline: Baseline
     validation: Comparison
     candidates: list[Candidate]
+    parallel: Parallel = field(default_factory=Parallel)
+
+    @property
+    def layout(self) -> Layout:
+        return self.pipeline.layout
+
+    @property
+    def device(self) -> torch.device:
+        return self.pipeline.device
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(self.recent.channels[each] for each in np.flatnonzero(self.roster.targeted))
+
+    def to(self, device: torch.device, parallel: Parallel) -> "State":
+        """This state with its pipeline moved in place to `device`."""
+        return replace(self, pipeline=self.pipeline.to(device), parallel=parallel)
+
+    def facts(self) -> Facts:
+        pipeline, recent = self.pipeline, self.recent
+
+        def used(coding: Coding, columns: tuple) -> tuple[str, ...]:
+            return tuple(columns[each].name for each in np.unique(coding.source))
+
+        cycle = [f"{self.layout.cycle:,} steps"] * (self.layout.cycle > 1)
+        return Facts(
+            tuple([season.name for season in self.layout.seasons] or cycle),
+            used(pipeline.known, recent.known_columns),
+            used(pipeline.past, recent.past_columns),
+            tuple(zip((each.words for each in pipeline.members), pipeline.weights, strict=True)),
+        )
+
+    def check_ranks(self, panel: Panel) -> None:
+        """Refuse ranks that hold different models or data, or that share a GPU."""
+        if self.parallel.count > 1:
+            weights = [each.cpu().numpy() for each in self.pipeline.state_dict().values()]
+            model = (*weights, *vars(self.roster.scaler).values(), self.roster.targeted)
+            self.parallel.agree(model=model, data=contents(panel))
+            check_unshared(self.device)
+
+    def roster_of(self, panel: Panel, seen: Panel | None = None) -> Roster:
+        """The roster of `panel`'s series. New ones are measured on `seen`, by default all its rows.
+
+        So are those that had not moved when they were last measured.
+        """
+        own, there = self.roster, panel.index_in(self.recent.channels)
+        new, scaler = there < 0, own.scaler.take(there)
+        if self.pipeline.plain:
+            check_plain(panel, new)
+        elif len(unknown := np.flatnonzero(new | (scaler.deviation == 0))):
+            measured = Scaler.measure((seen or panel).select(unknown), self.layout.shortest_season)
+            scaler = scaler.updated(unknown, measured)
+        if panel.channels == self.recent.channels:
+            return replace(own, scaler=scaler)
+        return Roster(
+            scaler,
+            np.where(new, -1, own.columns[there]),
+            np.where(new, own.targeted.all(), own.targeted[there]),
+            np.where(new, panel.first, own.trained[there]),
+            np.where(new, panel.first, own.scored[there]),
+            own.calibration.take(there),
+        )
+
+
+def check_plain(panel: Panel, new: np.ndarray) -> None:
+    """Refuse what the paper's model cannot do."""
+    mend = 'Fit a model with recipe="auto" for that.'
+    if new.any():
+        names = listed(panel.channels[each] for each in np.flatnonzero(new))
+        raise CarnetError(
+            f"The paper's model forecasts only the series that it was fitted on, and not {names}. {mend}"
+        )
+    if not panel.aligned:
+        raise CarnetError(
+            f"The paper's model needs series that end together, and these do not. {mend}"
+        )
+
+
+def contents(panel: Panel) -> tuple[object, ...]:
+    """What must be the same on every rank."""
+    tracks = panel.values, panel.known, panel.past
+    return panel.channels, *(
+        array for each in tracks for array in (each.data, each.first, each.offsets)
+    )

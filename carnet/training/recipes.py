@@ -51,6 +51,7 @@ class Candidate:
     history: list[Epoch]
     val_mse: float
     kept: bool
+    weight: float | None = None  # in a forecaster's mean, if they are not all equal
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,201 @@
+"""The default recipe. One rule serves all data:
+
+1. Train each member on all but the held-out rows, until it stops improving on them.
+2. Weigh the members, calibrate their quantiles and choose the baseline, on those rows.
+3. Train on, briefly and at a falling rate, on all rows, and most on the latest.
+
+A warm start keeps an earlier fit's weights of members, renews its calibration and does only step 3.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from carnet.data import Panel
+from carnet.forecasting import sizing, updating
+from carnet.forecasting.job import Job, Outcome
+from carnet.forecasting.layout import Layout, choose_layout
+from carnet.forecasting.learning import Lessons, Progress, Schedule, Validation, best_epoch, train
+from carnet.forecasting.members import CURVES, Networked, Seasonal, Sizes, horizon_basis
+from carnet.forecasting.memory import check_training
+from carnet.forecasting.pipeline import Pipeline
+from carnet.forecasting.sampling import FEW, Sampler
+from carnet.forecasting.scaling import Coding, Scaler
+from carnet.forecasting.settings import Settings
+from carnet.forecasting.state import Roster
+from carnet.training.parallel import Parallel
+from carnet.training.recipes import Candidate
+from carnet.training.trainer import seeded
+
+_WIDTH = 32  # of the CARNet
+_INFORMING = 0.3  # the most weight that series which only inform get, together, beside the targets
+
+
+def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
+    """A pipeline for `panel` with untrained members."""
+    given = {"only_cycle": settings.cycle is not None, "lookback": settings.lookback}
+    layout = choose_layout(panel.clock, panel.lengths, settings.horizon, cycle, **given)
+    fitted = panel.known.cut(None, panel.ends)  # the future rows must not shape the model
+    known = Coding.measure(fitted, panel.known_columns, bend=True)
+    pipeline = Pipeline(layout, known, Coding.measure(panel.past, panel.past_columns))
+    sizes, count = (
+        Sizes.of(pipeline.examiner, known.width, pipeline.past.width),
+        len(panel.channels),
+    )
+    config = sizing.choose_config(
+        settings,
+        _WIDTH,
+        channels=count + 1 if count <= FEW else 1,
+        lookback=sizing.trunk_rows(settings, layout),
+        horizon=CURVES * horizon_basis(layout).shape[1],
+        cycle=layout.near[-1].steps if layout.near and panel.aligned else 1,
+    )
+    samples = settings.batch_size or 1
+    check_training(replace(config, channels=min(count, FEW)), samples, 0, torch.device("cpu"))
+    members = seeded(
+        lambda: nn.ModuleList(
+            [Seasonal(sizes), Networked(sizes, config, layout, settings.backend)]
+        ),
+        settings.seed,
+    )
+    pipeline.adopt(list(members), [0.5, 0.5])
+    return pipeline
+
+
+def measure(panel: Panel, layout: Layout, held: int) -> Scaler:
+    return Scaler.measure(panel, layout.shortest_season)
+
+
+def share(
+    settings: Settings, panel: Panel, pipeline: Pipeline, held: int, device: torch.device
+) -> Parallel:
+    """A step holds a few hundred windows however wide the data, so either mode splits those."""
+    return Parallel.choose(settings.parallel, len(panel.channels), 2**31, settings.backend, device)
+
+
+class _Course:
+    """A job's data on its device, as lessons from some or all of its rows."""
+
+    def __init__(self, job: Job, checkpoint: Path | None, progress: Progress | None) -> None:
+        self.job, self.folder, self.progress = job, checkpoint, progress
+        panel, roster = job.panel, job.roster
+        columns = roster.columns if len(roster.columns) <= FEW else np.full_like(roster.columns, -1)
+        self.tracks = job.pipeline.tracks(panel, roster.scaler, columns)
+        moves = roster.scaler.deviation > 0
+        self.scored = moves & roster.targeted
+        others = (moves & ~roster.targeted) * _INFORMING * self.scored.sum()
+        self.weights = self.scored + np.minimum(
+            others / max(np.count_nonzero(others), 1), _INFORMING
+        )
+        # A window needs some rows to read.
+        least = np.minimum(job.layout.window // 4, panel.lengths // 5).clip(1)
+        self.furthest = panel.lengths - least
+
+    def lessons(self, held: int, recency: float) -> Lessons:
+        """From cutoffs whose steps stop `held` rows before the end."""
+        return self._lessons(self.weights, held + 1, self.furthest, held, recency, True)
+
+    def held_out(self) -> Lessons:
+        held = self.job.held_rows
+        nearest = (min(self.job.layout.horizon, held) + 1) // 2
+        return self._lessons(self.scored, nearest, np.minimum(self.furthest, held), 0, 0, False)
+
+    def _lessons(
+        self,
+        weights: np.ndarray,
+        nearest: int,
+        furthest: np.ndarray,
+        held: int,
+        recency: float,
+        rehearse: bool,
+    ) -> Lessons:
+        job = self.job
+        sampler = Sampler(job.panel, job.layout, self.scored, nearest, furthest, recency, rehearse)
+        on_device = torch.tensor(weights, dtype=torch.float32, device=job.device)
+        return Lessons(job.pipeline, self.tracks, sampler, on_device, held)
+
+    def schedule(self) -> Schedule:
+        sampler = self.lessons(0, 0).sampler
+        cutoffs = int(sampler.choices.sum())
+        return sizing.choose_schedule(self.job.settings, self.job.layout, cutoffs, sampler.group)
+
+    def train(
+        self,
+        name: str,
+        epochs: list[int],
+        lessons: Lessons,
+        schedule: Schedule,
+        validation: Validation | None,
+    ) -> list:
+        members, path = (
+            self.job.pipeline.members,
+            self.folder and self.folder / f"{name}.safetensors",
+        )
+        if not lessons.sampler.choices.any():
+            return [[] for _ in members]
+        return train(
+            members, epochs, lessons, schedule, self.job.parallel, validation, path, self.progress
+        )
+
+
+def fit(job: Job, checkpoint: Path | None, progress: Progress | None) -> Outcome:
+    course = _Course(job, checkpoint, progress)
+    schedule = course.schedule()
+    outcome = _select(course, schedule) if job.start is None else _carry_on(job)
+    kept = [each for each in outcome.candidates if each.kept]
+    epochs = [sizing.last_epochs(best_epoch(each.history), job.start is not None) for each in kept]
+    schedule = replace(schedule, rate=schedule.rate * sizing.LAST_RATE)
+    course.train("latest", epochs, course.lessons(0, sizing.LAST_RECENCY), schedule, None)
+    return outcome._replace(roster=replace(outcome.roster, trained=job.panel.ends))
+
+
+def _select(course: _Course, schedule: Schedule) -> Outcome:
+    job, pipeline, held_out = course.job, course.job.pipeline, course.held_out()
+    members, weights = list(pipeline.members), list(pipeline.weights)
+    histories: list = [[] for _ in members]
+    if held_out.sampler.choices.any():
+        validation = Validation(held_out, schedule)
+        lessons = course.lessons(job.held_rows, sizing.RECENCY)
+        histories = course.train(
+            "members", [schedule.epochs] * len(members), lessons, schedule, validation
+        )
+        weights = _weigh([validation.forecast(each) for each in members], validation)
+    pipeline.adopt(
+        [m for m, w in zip(members, weights, strict=True) if w], [w for w in weights if w]
+    )
+    candidates = [
+        Candidate(
+            member.kind, history, min((e.val_mse for e in history), default=0.0), weight > 0, weight
+        )
+        for member, history, weight in zip(members, histories, weights, strict=True)
+    ]
+    roster = job.roster
+    windows, worth = updating.held_out(pipeline, job.panel, roster, job.held_rows, job.parallel)
+    truth = windows.truth(job.panel, roster, roster.trained)
+    roster = replace(roster, calibration=windows.renew(roster.calibration, pipeline, truth, worth))
+    return Outcome(roster, *updating.compare(pipeline, job.panel, roster, windows), candidates)
+
+
+def _weigh(forecasts: list[Tensor], validation: Validation) -> list[float]:
+    """The mean of the mixtures of two members, each trusted by its loss.
+
+    Losses within a per cent or so say little about which will do better later.
+    """
+    shares = np.linspace(0, 1, 11)
+    losses = np.array([validation.scores(torch.lerp(*forecasts, each))[2] for each in shares])
+    trust = np.exp(-(losses / (losses.min() + 1e-30) - 1).clip(0) / 0.003)
+    share = round(float(shares @ trust / trust.sum()), 2)
+    share = float(round(share)) if abs(share - 0.5) > 0.42 else share
+    return [1 - share, share]
+
+
+def _carry_on(job: Job) -> Outcome:
+    """What the earlier fit found, with its calibration renewed on the rows that are new to it."""
+    assert job.start is not None
+    start = replace(job.start, pipeline=job.pipeline, parallel=job.parallel)
+    calibration = updating.update(start, job.panel).roster.calibration
+    roster: Roster = replace(job.roster, calibration=calibration)
+    return Outcome(roster, start.baseline, start.validation, start.candidates)

@@ -1,0 +1,107 @@
+"""From rows to quantiles: the one rule behind forecasts, backtests, validation and the export."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from carnet.data import Panel, Ragged
+from carnet.forecasting.batch import Cutoffs, Track, Tracks, gather
+from carnet.forecasting.evidence import Examiner
+from carnet.forecasting.layout import Layout
+from carnet.forecasting.plain import Plain
+from carnet.forecasting.quantiles import KNOTS, mean_weights
+from carnet.forecasting.scaling import Coding, Scaler, standardise
+from carnet.forecasting.smoothing import constant
+from carnet.training.parallel import Parallel
+
+_TO_MEAN = mean_weights()
+
+
+class Pipeline(nn.Module):
+    """Members whose weighted quantiles are the forecast, with what makes their inputs.
+
+    A `plain` one has the paper's model as its only member, which needs no evidence.
+    """
+
+    def __init__(self, layout: Layout, known: Coding, past: Coding, plain: bool = False) -> None:
+        super().__init__()
+        self.layout, self.known, self.past, self.plain = layout, known, past, plain
+        self.knots = Plain.knots if plain else KNOTS
+        self.examiner: Any = None if plain else Examiner(layout, known.width)
+        self.members: Any = nn.ModuleList()
+        self.weights: tuple[float, ...] = ()
+        self.probabilities = constant(np.array(self.knots)[:, None, None])
+
+    @property
+    def device(self) -> torch.device:
+        return self.probabilities.device
+
+    def adopt(self, members: Sequence[nn.Module], weights: Sequence[float]) -> None:
+        self.members = nn.ModuleList(members).to(self.device).eval()
+        self.weights = tuple(weights)
+
+    def copy(self) -> "Pipeline":
+        return deepcopy(self)
+
+    def tracks(self, panel: Panel, scaler: Scaler, columns: np.ndarray) -> Tracks:
+        """A clean `panel` on the device. `scaler` and `columns` are those of its series."""
+
+        def send(array: np.ndarray) -> Tensor:
+            return torch.tensor(array, device=self.device)
+
+        def track(ragged: Ragged, data: Tensor) -> Track:
+            bounds = np.stack([ragged.offsets[:-1] - ragged.first, ragged.first, ragged.ends])
+            data = torch.cat([data, data.new_zeros(1, *data.shape[1:])])  # it may have no cell
+            return Track(data.to(self.device), *send(bounds).expand(3, len(columns)))
+
+        def coded(ragged: Ragged, coding: Coding) -> Track | None:
+            return (
+                track(ragged, coding(torch.from_numpy(ragged.filled().data)))
+                if coding.width
+                else None
+            )
+
+        mean, unit = (np.repeat(each, panel.lengths) for each in (scaler.mean, scaler.unit))
+        values = standardise(panel.values.data[:, 0], mean, unit).astype(np.float32)
+        return Tracks(
+            track(panel.values, torch.from_numpy(values)),
+            coded(panel.known, self.known),
+            coded(panel.past, self.past),
+            *send(scaler.landmarks()),
+            send(columns),
+        )
+
+    def forward(
+        self, tracks: Tracks, cutoffs: Cutoffs, parallel: Parallel | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Standardised quantiles [Q, H, N], and the floor [N] that some may lie under.
+
+        A window with no value gives NaN, and a constant that has not moved gives itself.
+        """
+        steps = torch.arange(self.layout.horizon, device=cutoffs.series.device)
+        batch = gather(tracks, self.layout, cutoffs, steps)
+        if self.plain:
+            quantiles = self.members[0](batch, parallel or Parallel())
+        else:
+            evidence, parts = self.examiner(batch), zip(self.members, self.weights, strict=True)
+            quantiles = sum(weight * member(batch, evidence) for member, weight in parts)
+        values, seen = batch.window
+        still = (batch.steady > 0) & (values.abs().amax(0) == 0)
+        return quantiles.masked_fill(still, 0) + 0 / seen.amax(0), batch.floor
+
+    def point(self, quantiles: Tensor) -> Tensor:
+        """The mean of the float64 `quantiles` [Q, ...], which have had their floor."""
+        median = quantiles[len(self.knots) // 2]
+        if self.plain:
+            return median
+        weights = torch.tensor(_TO_MEAN, device=quantiles.device)
+        return median + (weights @ (quantiles - median).flatten(1)).view_as(median)
+
+
+def restore(quantiles: Tensor, floor: Tensor, mean: Tensor, unit: Tensor) -> Tensor:
+    """Standardised `quantiles` [..., S] in the data's units, and exactly 0 at or under `floor`."""
+    return torch.addcmul(mean, quantiles.double(), unit).masked_fill(quantiles <= floor, 0)

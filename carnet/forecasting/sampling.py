@@ -1,0 +1,66 @@
+"""Which windows, and which steps of their horizons, each training step sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from carnet.data import Panel
+from carnet.forecasting.layout import Layout
+
+FEW = 32  # series up to which every sample holds them all
+GROUP = 16  # series in a sample otherwise
+_SHORTENED, _SILENCED = 0.05, 0.02  # the shares of windows that rehearse new and silent series
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws cutoffs that lie from `nearest` to `furthest` rows before each series' end."""
+
+    panel: Panel
+    layout: Layout
+    scored: np.ndarray  # [S] bool: the series worth learning from
+    nearest: int
+    furthest: np.ndarray  # [S]
+    recency: float = 0.0  # above 0, later cutoffs are likelier
+    rehearse: bool = False
+
+    @property
+    def group(self) -> int:
+        return len(self.scored) if len(self.scored) <= FEW else GROUP
+
+    @property
+    def choices(self) -> np.ndarray:
+        """How many cutoffs each series has."""
+        return (self.furthest - self.nearest + 1).clip(0) * self.scored
+
+    def cutoffs(self, random: np.random.Generator, count: int, samples: int) -> np.ndarray:
+        """The fields of `Cutoffs` for `count` steps: int64 [count, 5, samples, group]."""
+        panel, choices, shape = self.panel, self.choices, (count, samples, self.group)
+        leader = random.choice(len(choices), shape[:2], p=choices / choices.sum())
+        share = 1 - stratified(random, count, samples) ** (1 / (1 + self.recency))
+        back = self.nearest + np.minimum(share * choices[leader], choices[leader] - 1).astype(int)
+        if len(choices) <= FEW:
+            series = np.broadcast_to(np.arange(self.group), shape)
+        else:
+            order = np.argsort(-self.furthest, kind="stable")
+            reaching = np.searchsorted(-self.furthest[order], -back, "right")
+            series = order[random.integers(reaching[..., None], size=shape)]
+            series[..., 0] = leader
+        origin = panel.ends[series] - back[..., None]
+        oldest, silent = np.full(shape, self.layout.lookback), np.zeros(shape, np.int64)
+        if self.rehearse:
+            kind, size = random.random((2, *shape))
+            rows = (min(self.layout.window, self.layout.lookback) ** size).astype(np.int64)
+            oldest = np.where(kind < _SHORTENED, rows + 1, oldest)
+            silent = np.where(kind > 1 - _SILENCED, rows, silent)
+        return np.stack([series, origin, panel.positions(origin), oldest, silent], 1)
+
+
+def stratified(random: np.random.Generator, count: int, parts: int) -> np.ndarray:
+    """`count` rows of uniform numbers, one from each of `parts` equal parts of 0 to 1."""
+    return (np.arange(parts) + random.random((count, parts))) / parts
+
+
+def draw_steps(random: np.random.Generator, count: int, steps: int, horizon: int) -> np.ndarray:
+    """`count` sets of `steps` spread over the horizon. All of it, if they are as many."""
+    return (stratified(random, count, steps) * horizon).astype(np.int64).clip(max=horizon - 1)
