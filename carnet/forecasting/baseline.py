@@ -46,7 +46,7 @@ class Baseline:
     widths: np.ndarray  # [LEVELS, H] of its bands, in each series' usual change
 
     def point(self, filled: Panel, origins: np.ndarray) -> np.ndarray:
-        """[H, W, S] from `origins` [W, S]. A series too short for a season repeats its last value."""
+        """[H, W, S] from `origins` [W, S]. Without a whole season it is the last value."""
         series, steps = np.arange(origins.shape[1]), np.arange(self.widths.shape[1])
         latest = origins + (steps % self.period - self.period)[:, None, None]
         total, count = np.zeros(latest.shape), np.zeros(latest.shape)

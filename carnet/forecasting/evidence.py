@@ -18,7 +18,6 @@ from carnet.forecasting.smoothing import (
     TINY,
     Profiler,
     Slopes,
-    average,
     constant,
     fading,
     soft_median,
@@ -83,9 +82,12 @@ class Examiner(nn.Module):
         self.far = max(min(max(horizon, 4), rows // 3), 2)
         self.near_weights = constant(fading(rows - 1, [max(self.far / 2, 3), rows / 2]))
         self.far_weights = constant(fading(rows - self.far, [max(self.far, 6), rows / 2]))
+        self.blocks = layout.near[-1].repeats if layout.near else rows
         self.latest = min(rows, 32)
         self.latest_weights = constant(fading(self.latest, [3, 16]).T[..., None])
         self.phase_weights = constant(fading(_SAME_PHASE, [5]).T[..., None])
+        self.growth_lag = lag = min(layout.near[0].steps if layout.near else 3, rows // 2)
+        self.growth_weights = constant(fading(rows - lag, [lag / 4, lag, 4 * lag]))
         self.regression = Regression(layout, known) if known else None
         turns = torch.tensor([1 / period for period in layout.waves], dtype=torch.float64)
         self.turns = nn.Buffer(turns[:, None, None], persistent=False)
@@ -122,6 +124,7 @@ class Examiner(nn.Module):
         damped = ahead / (1 + ahead / (4 * self.layout.horizon))
         quick, slow = self.slopes(rest, seen)
         found.terms += [(quick * damped, 0.1), (slow * damped, 0.4)]
+        growth = self._growth(found, (shape - bottom) * seen, seen)
         for distant in batch.distant:
             self._distant(found, distant, scale)
         self._calendar(found, batch)
@@ -130,6 +133,8 @@ class Examiner(nn.Module):
 
         anchors, prior = torch.cat(found.anchors), torch.cat(found.priors)[:, None]
         reference = (prior.softmax(0) * anchors).sum(0)
+        size = (reference - bottom).clamp(min=0)
+        found.terms += [(size * (rate * damped).clamp(-1.5, 1.2).expm1(), 0.0) for rate in growth]
         drift = sum(share * term for term, share in found.terms if share)
         per_sigma = 1 / sigma
         anchors = (anchors - reference) * per_sigma
@@ -169,6 +174,9 @@ class Examiner(nn.Module):
             scale = weights @ swing.abs() / total + LEAST_SCALE
             if not last:
                 limit = torch.maximum(_CLIP * scale, 1.5 * (lasting - centre).abs() * seen[-2])
+                peaks = swing.abs().unflatten(0, (self.blocks, -1)).amax(1)
+                recurring = peaks.topk(min(self.blocks // 2, 2) + 1, 0).values[-1]
+                limit = torch.maximum(limit, 1.5 * recurring)
                 values = torch.maximum(torch.minimum(swing, limit), -limit) + centre * seen
         return swing / scale, centre, scale
 
@@ -255,6 +263,18 @@ class Examiner(nn.Module):
         timing = torch.stack([ahead / self.layout.horizon * 2 - 1, 2 * ahead.rsqrt() - 1])
         found.by_step.append(timing.expand(-1, -1, seen.shape[1]))
         return sigma, -torch.square(self.log_ages - best)
+
+    def _growth(self, found: _Findings, positive: Tensor, seen: Tensor) -> Tensor:
+        """Growth per step [2, N]: of the last few rows, and of a season, on the one before."""
+        lag = self.growth_lag
+        both = seen[lag:] * seen[:-lag]
+        now, then = (
+            self.growth_weights @ (each * both) for each in (positive[lag:], positive[:-lag])
+        )
+        slack = 0.05 * (now[-1] + then[-1]) + 1e-6
+        rates = ((now + slack) / (then + slack)).log()
+        found.by_window.append(squash(3 * rates))
+        return rates[:2] / lag
 
     def _distant(self, found: _Findings, distant: Seen, scale: Tensor) -> None:
         """How the same rows of earlier years stood out from their neighbours and their past."""

@@ -23,7 +23,7 @@ __all__ = ["Job", "fit", "prepare"]
 def prepare(
     settings: Settings, panel: Panel, val_size: float | None = None, start_from: State | None = None
 ) -> Job:
-    """Decide how to fit `panel`, afresh or from an earlier fit, and refuse what would fail later."""
+    """Decide how to fit `panel`, afresh or from an earlier fit, and refuse what would fail."""
     settings.check()
     device, recipe = pick_device(settings.device), paper if settings.recipe == "paper" else auto
     targeted, notes = _find_targets(settings, panel), []

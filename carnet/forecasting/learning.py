@@ -30,7 +30,6 @@ from carnet.training.trainer import Epoch
 
 Progress = Callable[[str, int, int], None]
 DECAY = 0.1
-ALPHA = 1.0
 _WARM_UP = 20  # steps
 
 
@@ -207,11 +206,7 @@ class _Step:
         # A quantile under the floor counts as on it, so that zero can be forecast outright.
         slope = -(error.sign() + (2 * knots - 1))
         under = (batch.floor - quantiles).sign().clamp(min=0)
-        slope *= (
-            (1 - under * (1 - 0.2 * error.sign().clamp(min=0) - 0.02))
-            * weight
-            * evidence.sigma ** (ALPHA - 1)
-        )
+        slope *= (1 - under * (0.98 - 0.2 * error.sign().clamp(min=0))) * weight
         found = torch.autograd.grad(
             quantiles, list(flat.parameters.values()), slope, materialize_grads=True
         )

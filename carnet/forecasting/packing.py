@@ -63,9 +63,9 @@ def pack(state: State) -> tuple[dict[str, Any], Arrays]:
 
 
 def unpack(header: dict[str, Any], arrays: Arrays, recent: Panel, backend: str) -> State:
-    """What `pack` was given, on the host. Other input raises ValueError, TypeError or LookupError."""
+    """What `pack` was given, on the host. Other input raises an error."""
 
-    def part(kind: type[T], name: str, **others: Any) -> T:
+    def part(kind: type[T], name: str, /, **others: Any) -> T:
         return kind(**_under(arrays, f"{name}."), **others)
 
     members = header["members"]
@@ -214,7 +214,7 @@ def _checked(state: State) -> State:
     sound &= roster.calibration.pooled.shape == (len(pipeline.knots) // 2, len(GRID))
     if pipeline.plain:
         sound &= (
-            0 <= roster.columns.min()
+            roster.columns.min() >= 0
             and roster.columns.max() < pipeline.members[0].configs[0].channels
         )
     if not sound or not roster.targeted.any():

@@ -41,7 +41,7 @@ def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
     check_plain(panel, np.zeros(0, bool))
     if panel.known_columns or panel.past_columns:
         raise CarnetError(
-            'The paper\'s model takes no known, past or holidays. Leave them out, or use recipe="auto".'
+            'recipe="paper" takes no known, past or holidays. Leave them out, or use "auto".'
         )
     rows, channels = len(panel) - held, len(panel.channels)
     lookback = sizing.paper_lookback(settings, rows, cycle)
@@ -58,7 +58,7 @@ def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
 
 
 def measure(panel: Panel, layout: Layout, held: int) -> Scaler:
-    """By the training rows, or by all for a series that was idle in those. The unit is the deviation."""
+    """In deviations of the training rows, or of all rows for a series that was idle in those."""
     whole, early = Scaler.measure(panel), Scaler.measure(panel.before(panel.ends - held))
     moved = early.deviation > 0
     mean, deviation = (
@@ -119,7 +119,7 @@ def fit(job: Job, checkpoint: Path | None, progress: Progress | None) -> Outcome
 
 
 def _windows(job: Job) -> tuple[Windows, Windows]:
-    """This rank's series, with the whole windows that hold some truth: to train, and to validate."""
+    """This rank's series, with the windows that hold some truth: to train, and to validate."""
     panel, scaler, horizon = job.panel, job.roster.scaler, job.layout.horizon
     values = standardise(panel.dense(), scaler.mean, scaler.unit).astype(np.float32, order="C")
     truth = np.where(job.roster.targeted, values, np.nan)

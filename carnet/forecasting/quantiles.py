@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
 
+Array = TypeVar("Array", np.ndarray, Tensor)
 KNOTS = (0.005, 0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.975, 0.995)
 
 
@@ -30,6 +32,6 @@ def mean_weights() -> np.ndarray:
     return np.array([np.interp(logits, normal, row).mean() for row in np.eye(len(KNOTS))])
 
 
-def pinball(error: Tensor, knots: Tensor) -> Tensor:
+def pinball(error: Array, knots: Array | float) -> Array:
     """Twice the quantile loss of `error`, the truth less the forecast: |error| at the median."""
-    return error.abs() + (2 * knots - 1) * error
+    return abs(error) + (2 * knots - 1) * error

@@ -1,7 +1,6 @@
 """Between the data's own units, in float64, and the standardised float32 that members read."""
 
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,8 +10,7 @@ from carnet.data import Panel, find_markers, mask_markers
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Covariate
 from carnet.data.ragged import Ragged
-
-Array = TypeVar("Array", np.ndarray, Tensor)
+from carnet.forecasting.quantiles import Array
 
 LIMIT = 1e6  # in units: one absurd reading must not overflow float32
 NEGLIGIBLE = 0.01  # in deviations: how far below zero a reading may be and still count as zero

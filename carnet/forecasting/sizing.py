@@ -26,7 +26,7 @@ _ROWS_PER_STEP = 512, 2048  # the useful range of batch x channels in the paper'
 
 
 def held_rows(settings: Settings, lengths: np.ndarray, val_size: float | None) -> int:
-    """How many of each series' last rows are held out. `val_size` is a count, or a share below 1."""
+    """How many of each series' last rows are held out. `val_size` is a count or a share."""
     horizon, rows = settings.horizon, int(lengths.max())
     lookback = settings.lookback or (
         _shortest_lookback(horizon) if settings.recipe == "paper" else 2
@@ -51,7 +51,8 @@ def held_rows(settings: Settings, lengths: np.ndarray, val_size: float | None) -
         reads = f"a look-back of {lookback:,} and " * (whole or bool(settings.lookback))
         raise CarnetError(
             f"There are {rows:,} rows to fit on, but {reads}a horizon of {horizon:,} "
-            f"need{'s' * (not reads)} at least {needed:,}. Use a smaller {mend}, or give more history."
+            f"need{'s' * (not reads)} at least {needed:,}. Use a smaller {mend}, or give more "
+            "history."
         )
     return held
 

@@ -118,7 +118,7 @@ def check_plain(panel: Panel, new: np.ndarray) -> None:
     if new.any():
         names = listed(panel.channels[each] for each in np.flatnonzero(new))
         raise CarnetError(
-            f"The paper's model forecasts only the series that it was fitted on, and not {names}. {mend}"
+            f"The paper's model knows only the series of its fit, and not {names}. {mend}"
         )
     if not panel.aligned:
         raise CarnetError(

@@ -22,7 +22,7 @@ _DECILES = np.arange(1, 10) / 10
 
 
 def spaced(nearest: int, furthest: int, series: int, layout: Layout) -> tuple[np.ndarray, int]:
-    """Distances from the end to score from, furthest first, and their stride. Their cost is bounded."""
+    """A bounded number of distances from the end to score from, and their stride."""
     most = min(max(CELLS // (series * layout.horizon), 1), _MOST_WINDOWS)
     stride = -(-(furthest - nearest + 1) // most)
     while math.gcd(stride, layout.shortest_season * layout.cycle) > 1:  # or some hours never count
@@ -76,7 +76,7 @@ def _renewed(state: State, panel: Panel) -> Roster:
 def held_out(
     pipeline: Pipeline, panel: Panel, roster: Roster, rows: int, parallel: Parallel
 ) -> tuple[Windows, float]:
-    """Forecasts within the last `rows` of the clean `panel`, and the horizons that each is worth."""
+    """Forecasts within the last `rows` of the clean `panel`, and each one's worth in horizons."""
     horizon = pipeline.layout.horizon
     back, stride = spaced((min(horizon, rows) + 1) // 2, rows, len(panel.channels), pipeline.layout)
     windows = run(pipeline, panel, roster, panel.ends - back[:, None], parallel)
