@@ -13,7 +13,7 @@ from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-_READINGS_A_DAY = (24, 48, 96, 144, 288)
+_READINGS_A_DAY: tuple[int, ...] = (24, 48, 96, 144, 288)
 
 
 def series_in_rows(

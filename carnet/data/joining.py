@@ -82,7 +82,7 @@ def _numbered(column: pd.Series) -> np.ndarray:
 def _from_parts(parts: dict[str, np.ndarray]) -> pd.DatetimeIndex:
     """The stamps that the finest of the `parts` give: beside a month, a quarter is spare."""
     clock = {part: parts[part] for part in ("hour", "minute", "second") if part in parts}
-    year, month, day, week = map(parts.get, ("year", "month", "day", "week"))
+    year, (month, day, week) = parts["year"], map(parts.get, ("month", "day", "week"))
     if month is not None and day is not None:
         return from_parts(year=year, month=month, day=day, **clock)
     if "day of year" in parts:

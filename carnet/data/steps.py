@@ -132,7 +132,7 @@ def _without_closed_hours(clock: Clock, instants: np.ndarray) -> Clock:
     if not closed.any():
         return clock
     edges = np.flatnonzero(np.diff(closed, prepend=True, append=True)).reshape(-1, 2)
-    hours = tuple(map(tuple, edges.tolist()))
+    hours = tuple((first, stop) for first, stop in edges.tolist())
     return replace(clock, unit="business hour", offset=offset, wall=True, hours=hours)
 
 

@@ -15,8 +15,11 @@ from carnet.data.text.headers import name_columns, pick, read_header
 from carnet.data.text.layout import SAMPLE_ROWS
 from carnet.errors import CarnetError
 
-# The column and row of each cell that has content, and of each formula that has no result.
+# Cells with content; rows with cells that give no position; and formulas with no result.
 _FILLED = re.compile(rb"""[<:]c\s(?:[^<>]*\s)??r\s*=\s*["']([A-Za-z]*)(\d+)[^<>]*(?<!/)>""")
+_BARE_ROW = re.compile(
+    rb"""[<:]row\b(?:[^<>]*\sr\s*=\s*["'](\d+))?[^<>]*>\s*<(?:\w+:)?c\b(?![^<>]*\sr\s*=)"""
+)
 _UNCOMPUTED = re.compile(
     rb'<c r="(\w+)"(?![^<>]*t="str")[^<>]*><f[^<>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
 )
@@ -80,12 +83,13 @@ def _choose_sheet(archive: ZipFile, choice: str | int | None, notes: list[str]) 
 
 def _extent(xml: bytes) -> tuple[set[str], set[int], int]:
     """The columns and rows in which a sheet has content, and the number of such cells."""
-    columns, rows, filled = set(), set(), 0
+    columns, rows = set(), set()
     for cell in _FILLED.finditer(xml):
         columns.add(cell[1])
         rows.add(cell[2])
-        filled += 1
-    return {letters.decode().upper() for letters in columns}, set(map(int, rows)), filled
+    numbers = {*map(int, rows), *(int(row or n) for n, row in enumerate(_BARE_ROW.findall(xml), 1))}
+    filled = xml.count(b"</c>") + xml.count(b":c>")
+    return {letters.decode().upper() for letters in columns}, numbers, filled
 
 
 def _tidy(cells: Any) -> list[Any]:

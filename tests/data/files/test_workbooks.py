@@ -1,4 +1,5 @@
 import io
+import re
 import zipfile
 from datetime import time, timedelta
 
@@ -81,3 +82,15 @@ def test_a_far_cell_is_refused_and_far_formatting_is_not(read):
     book.active["XFD1048576"] = 1
     with pytest.raises(CarnetError, match="XFD1048576"):
         read(saved(book), "a.xlsx")
+
+
+def test_cells_that_give_no_position(read):
+    def bare(xml):
+        return re.sub(rb'<c r="[AB]\d+"', b"<c", xml)
+
+    book = workbook()
+    book.create_sheet("cover", 0).append(["About", 1])
+    assert read(saved(book, "xl/worksheets/sheet2.xml", bare), "a.xlsx").shape == (30, 1)
+    book["Sheet"]["XFD1"] = book["Sheet"]["A1048576"] = 1
+    with pytest.raises(CarnetError, match="XFD1048576"):
+        read(saved(book, "xl/worksheets/sheet2.xml", bare), "a.xlsx")
