@@ -111,7 +111,8 @@ def _score_heads(
 
 def _launcher(x: Tensor, grouped: Affine, score: Affine, keep: bool) -> Scores:
     (rows, width), (core, inputs) = x.shape, grouped.weight.shape
-    result = Scores(*(x.new_empty(rows, core) if wanted else None for wanted in (True, keep, keep)))
+    kept = [x.new_empty(rows, core) if keep else None for _ in range(2)]
+    result = Scores(x.new_empty(rows, core), *kept)
     tile = tile_for("chained", rows, x.dtype, core, width)
     launch(
         _score_heads,

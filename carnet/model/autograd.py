@@ -21,7 +21,7 @@ def _forward(*arguments: Any, shard: Shard | None) -> tuple[Tensor, list[Any]]:
     if shard is None and torch.compiler.is_compiling():
         y, *saved = operators.forward_operator(*arguments)
         return y, saved
-    return operators.forward(*arguments, shard=shard or Shard())  # type: ignore[misc]
+    return operators.forward(*[*arguments, shard or Shard()])
 
 
 @cache
@@ -56,12 +56,13 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         _, add, phase, state, *rest = ctx.saved_tensors
         count, compiling = ctx.count, torch.compiler.is_compiling()
-        arguments = rest[:count], rest[count:], d_out, phase, state, *ctx.settings, ctx.of_window
+        arguments: list[Any]
+        arguments = [rest[:count], rest[count:], d_out, phase, state, *ctx.settings, ctx.of_window]
         found: list[Any]
         if compiling and ctx.shard is None:
             found = operators.backward_operator(*arguments)
         elif compiling or not _is_differentiated(d_out):
-            found = operators.backward(*arguments, shard=ctx.shard or Shard())  # type: ignore[misc]
+            found = operators.backward(*[*arguments, ctx.shard or Shard()])
         else:
             found = _through_reference(ctx, d_out)
         d_add = None if add is None or found[count] is None else found[count].view(add.shape)
@@ -91,17 +92,18 @@ def _through_reference(ctx: Any, d_out: Tensor) -> list[Tensor | None]:
     draws = None if state is None else GivenDraws(picks_of(ctx), state)
     with torch.enable_grad(), autocast(torch.float32 if dtype == x.dtype else dtype, x.device):
         # Each gets a node of its own, or a tied weight's gradient would count twice.
-        inputs = [None if t is None else t.view_as(t) for t in (*rest[: ctx.count], add, x)]
+        given = *rest[: ctx.count], add, x
+        inputs: list[Any] = [None if t is None else t.view_as(t) for t in given]
         for name, tensor in zip(names, inputs, strict=False):
             owner, _, key = name.rpartition(".")
-            network.get_submodule(owner)._parameters[key] = tensor  # type: ignore[assignment]
+            network.get_submodule(owner)._parameters[key] = tensor
         if to_forecast:
             y = network.reference(inputs[-1], phase, draws)
         else:
             y = network.reference_tokens(inputs[-1], phase, draws, inputs[-2]).flatten(0, 1)
         y = y.to(d_out.dtype)
     wanted = [t is not None and t.requires_grad for t in inputs]
-    chosen: list[Any] = [t for t, needed in zip(inputs, wanted, strict=True) if needed]
+    chosen = [t for t, needed in zip(inputs, wanted, strict=True) if needed]
     graph = torch.is_grad_enabled()
     found = iter(torch.autograd.grad(y, chosen, d_out, create_graph=graph, allow_unused=True))
     return [next(found) if needed else None for needed in wanted]

@@ -154,6 +154,7 @@ class Pass:
         """
         layers, keep = self.weights.layers, self.keep
         folding = None if terms else Aside(self.device, fold_cycles, self.weights)
+        active: Tensor | None  # GELU(x), while a layer follows
         x, active, normed, statistics, z = embed(
             *self.weights.embed,
             window,
@@ -174,7 +175,7 @@ class Pass:
         terms = folding.result() if folding else terms
         for index, (layer, ready) in enumerate(zip(layers, terms, strict=True)):
             cycle = upcoming.result() if upcoming else ready.tables and ready.tables[0]
-            assert cycle is not None
+            assert cycle is not None and active is not None
             upcoming = start_cycle(index + 1)
             saved = present(folded=ready.folded)
             branch = _condition_and_mix(layer, active, cycle, keep_branch)

@@ -86,7 +86,7 @@ class CARNet(Reference):
         model's channels `x` [B, T, c] holds, in any order and with repeats; by default, all.
         Among ranks, `shard` places this one's samples or channels in the whole batch.
         """
-        cycle = self.cycle
+        cycle: Tensor = self.cycle
         if channels is not None:  # unlike indexing, this sums its gradient in a fixed order
             cycle = F.embedding(torch.as_tensor(channels, device=cycle.device), cycle.T).T
         phase, x = check_batch(self.config, cycle, x, phase), x.to(cycle.dtype)

@@ -3,6 +3,7 @@
 import weakref
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +101,8 @@ class Step:
 
         parts = [model] if isinstance(self.loss, Loss) else [model, self.loss]
         captured = parallel.count == 1 and all(getattr(p, "capturable", False) for p in parts)
-        work = partial(Step._step, weakref.proxy(self))  # a cycle would keep the graph's memory
+        weak: Any = weakref.proxy(self)  # a reference cycle would keep the graph's memory
+        work = partial(Step._step, weak)
         self._replay = Replayed(work, device) if captured else work
 
     def begin(self, order: Tensor, rate: float) -> None:
