@@ -21,6 +21,7 @@ from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
 MAX_UNREADABLE = 0.01  # share of stamps, besides a footer, whose rows may be left out
+_RECENT_ROWS = 2000
 _TIME_NAME = re.compile(
     r"(ds|t|ts|(unix|epoch|utc)?[ _]?(date|date[ _]?time|time|time[ _]?(stamp|step|idx|index))"
     r"|epoch|unix|step|period|year|month|week|day|hour|datum|zeit|yyyymm(dd)?)"
@@ -71,9 +72,10 @@ def search_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any
         if mostly(STAMP, cells) or isinstance(frame[label].dtype, pd.PeriodDtype)
     ]
     if dated:
-        # A column such as "exported at" repeats, while the time hardly does.
-        distinct = {label: len(set(samples[label])) for label in dated}
-        days = next(label for label in dated if 2 * distinct[label] > max(distinct.values()))
+        days = dated[0]
+        if len(dated) > 1:  # "exported at", or the date beside an hourly time, repeats more
+            distinct = {label: frame[label].iloc[-_RECENT_ROWS:].nunique() for label in dated}
+            days = next(each for each in dated if 1.5 * distinct[each] >= max(distinct.values()))
         if any(":" in cell.replace("00:00:00", "") for cell in samples[days]):
             return [days]
         hours = [
@@ -81,8 +83,10 @@ def search_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any
             for label, cells in samples.items()
             if kinds[label] == "m" or mostly(TIME_OF_DAY, cells)
         ]
-        hours += [label for label in labels if label != days and _HOUR_NAME.fullmatch(str(label))]
-        if not hours or days in hours:
+        hours += [
+            label for label in labels if label not in dated and _HOUR_NAME.fullmatch(str(label))
+        ]
+        if not hours:
             return [days]
         repeats = frame[days].dropna().duplicated().mean() > 0.2
         always = len(set(samples.get(hours[0], ()))) == 1  # daily readings at one time of day

@@ -26,6 +26,7 @@ WRITTEN = {
     "range of hours": ({"day": DATE, "Hours": START.str[:2] + " - " + END.str[:2]}, HOURS),
     "range in UTC": ({"x": DATE + " " + START + " - " + END + " (UTC)"}, HOURS.tz_localize("UTC")),
     "range of days": ({"x": WEEKS.to_period("W").astype(str)}, WEEKS),
+    "a date beside the time": ({"Date": DATE, "time": HOURS}, HOURS),
     "hour ending": ({"day": DATE, "Hour Ending": HOURS.hour + 1}, NEXT),
     "half-hour periods": (
         {"date": ["2024-05-13"] * 48 + ["2024-05-14"] * 48, "Period": [*range(1, 49)] * 2},
