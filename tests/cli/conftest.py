@@ -27,3 +27,19 @@ def carnet(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def sales(tmp_path, monkeypatch):
+    """Weekly sales by region and item in sales.csv, then new.csv, and prices in prices.csv."""
+    monkeypatch.chdir(tmp_path)
+    weeks = pd.date_range("2022-01-03", periods=130, freq="W-MON")
+    keys = [["north", "south"], ["007", "tea, green"], weeks]
+    frame = pd.MultiIndex.from_product(keys, names=["region", "item", "week"]).to_frame(index=False)
+    random = np.random.default_rng(0)
+    frame["price"] = random.choice([2.5, 3.0], len(frame))
+    frame["units"] = random.poisson(900 / frame.price**2)
+    frame[frame.week < weeks[120]].to_csv("sales.csv", index=False)
+    frame[frame.week.between(weeks[119], weeks[121])].to_csv("new.csv", index=False)
+    frame[frame.week >= weeks[120]].drop(columns="units").to_csv("prices.csv", index=False)
+    return frame

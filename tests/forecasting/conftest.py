@@ -31,3 +31,24 @@ def tiny():
 def fitted(series, tiny):
     """An averaged model of `series()`. Tests must leave it as it is."""
     return tiny(recipe="auto").fit(series())
+
+
+@pytest.fixture(scope="session")
+def sales():
+    """Daily sales of three shops, which a promotion doubles, in a table with its own names."""
+    random = np.random.default_rng(0)
+    index = pd.MultiIndex.from_product(
+        [[11, 12, 13], pd.date_range("2024-01-01", periods=240)], names=["shop", "day"]
+    )
+    table = index.to_frame(index=False)
+    table["promotion"] = random.random(len(table)) < 0.25
+    level = 50 * (table.shop - 10) * (1 + table.promotion) * (1 + (table.day.dt.weekday == 5) / 2)
+    return table.assign(units=random.poisson(level))
+
+
+@pytest.fixture(scope="session")
+def shops(sales, tiny):
+    """A model of `sales` up to July. Tests must leave it as it is."""
+    columns = {"id_column": "shop", "time_column": "day", "value_column": "units"}
+    model = tiny(7, recipe="auto", known="promotion", lookback=28, **columns)
+    return model.fit(sales[sales.day < "2024-08-01"])
