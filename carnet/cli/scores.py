@@ -33,7 +33,11 @@ def check(result: Backtest) -> list[str]:
             f"Nothing can be scored: every target ({listed(names)}) has {cause}. Test other rows "
             "with --n-windows."
         )
-    return [f"Left {listed(unscored)} out of the scores: {cause}."] if len(unscored) else []
+    notes = {
+        f"Left {{}} out of the scores: {cause}.": unscored,
+        "No MASE or standardised error for {}: constant in the fit.": names[result.windows.unit == 0],
+    }
+    return [text.format(listed(which)) for text, which in notes.items() if len(which)]
 
 
 def as_text(result: Backtest, by_step: bool) -> str:

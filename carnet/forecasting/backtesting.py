@@ -120,21 +120,25 @@ def choose_origins(
 def run(
     panel: Panel,
     origins: np.ndarray,
+    order: np.ndarray,
     asked: Uncertainty,
     refit: int | None,
     fit: Callable[[Panel, State | None], State],
 ) -> Backtest:
-    """Forecast at `origins`. `fit` makes a model from the rows before one, and the last model."""
+    """Forecast the series at `origins`, and give them in `order`.
+
+    `fit` makes a model from the rows before an origin, and the last model if there is one.
+    """
     if refit:
         check_count("refit", 1 if refit is True else refit)
     every = int(refit or len(origins))
     quantiles = sorted({*asked.with_a_band().needed, *DECILES})
     state = first = fit(panel.before(origins[0]), None)
-    parts = []
+    parts, ordered = [], panel.select(order)
     for index in range(0, len(origins), every):
         if index:
             state = fit(panel.before(origins[index]), state)
-        parts.append(rolling(state, panel, origins[index : index + every], quantiles))
+        parts.append(rolling(state, ordered, origins[index : index + every, order], quantiles))
     return Backtest(_joined(parts), asked, first)
 
 

@@ -6,10 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from carnet.data import Panel, append, forecast_frame, to_panel, with_future
 from carnet.errors import CarnetError
 from carnet.forecasting import backtesting, fitting, modelfile, placing, predicting, updating
 from carnet.forecasting.backtesting import Backtest
+from carnet.forecasting.baseline import Comparison
 from carnet.forecasting.reporting import Reporter, describe
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import State
@@ -103,7 +106,7 @@ class Forecaster(Settings):
             else:
                 raise CarnetError("start places new data, and none was given. Leave it out.")
             panel = with_future(panel, state.layout.horizon, future, timezone=self.timezone)
-            result = predicting.forecast(state, panel, asked.needed)
+            result = predicting.forecast(state, panel.select(self._order(panel)), asked.needed)
         if not split or state.parallel.leads:
             self.reporter.notes((*panel.notes, *result.notes))
         return result
@@ -176,7 +179,7 @@ class Forecaster(Settings):
             origins = backtesting.choose_origins(panel, self.horizon, n_windows, step_size)
             if self.parallel != "off":
                 ranks.agree(data=panel.values.data, windows=(origins, refit), levels=asked)
-            result = backtesting.run(panel, origins, asked, refit, fit)
+            result = backtesting.run(panel, origins, self._order(panel), asked, refit, fit)
         if result.first_fit.parallel.leads:
             self.reporter.notes(note for note in result.windows.notes if note not in panel.notes)
         return result
@@ -232,7 +235,7 @@ class Forecaster(Settings):
         return self.state_.layout.lookback
 
     @property
-    def validation_(self) -> Any:
+    def validation_(self) -> Comparison:
         """Errors on the held-out rows, beside the baseline's."""
         return self.state_.validation
 
@@ -250,6 +253,10 @@ class Forecaster(Settings):
         if like is None:
             self.check()
         return to_panel(data, self.columns(), timezone=self.timezone, like=like, last=last)
+
+    def _order(self, panel: Panel) -> np.ndarray:
+        """The positions of `panel`'s series, with the targets in the order in which they are named."""
+        return np.argsort(panel.index_in(self.target_names() or panel.channels), kind="stable")
 
     def _train(
         self,

@@ -14,7 +14,6 @@ from filelock import FileLock, Timeout
 from carnet.errors import CarnetError
 
 _PREFIX, _LOCK, _DRAFTS = ".carnet-", "writer.lock", "draft"
-_SECONDS_TO_LOCK = 60
 
 
 @contextmanager
@@ -45,14 +44,14 @@ def scratch(parent: Path) -> Iterator[Path]:
         yield drafts
 
 
-def sweep(parent: Path) -> None:
+def sweep(parent: Path, seconds_to_lock: float = 60) -> None:
     """Remove the scratch folders in `parent` whose writers are dead."""
     for folder in parent.glob(f"{_PREFIX}{'?' * 8}"):
         with suppress(OSError):  # a live writer's lock, or another user's folder
             held = set(os.listdir(folder))
             # A writer makes its folder first, then locks it, and only then begins its draft.
-            starting = time.time() - folder.stat().st_mtime < _SECONDS_TO_LOCK
-            if held == {_LOCK, _DRAFTS} or (held <= {_LOCK} and not starting):
+            starting = time.time() - folder.stat().st_mtime < seconds_to_lock
+            if held <= {_LOCK, _DRAFTS} and (_DRAFTS in held or not starting):
                 with FileLock(folder / _LOCK, timeout=0):
                     shutil.rmtree(folder)
 

@@ -98,7 +98,7 @@ def occupying(folder: Path) -> Iterator[None]:
 
 def clear(folder: Path) -> None:
     """Delete the checkpoints in `folder`, and the folder too if it holds nothing else."""
-    sweep(folder)
+    sweep(folder, seconds_to_lock=0)
     for file in folder.glob("*.safetensors"):
         with suppress(ValueError):
             if tensorfile.read_metadata(file).keys() == {"job", "history"}:

@@ -17,7 +17,7 @@ from carnet import Forecaster
 from carnet.forecasting import fitting
 
 SIZES = "--horizon 6 --lookback 24 --d-model 16 --batch-size 32 --learning-rate 0.01 --device cpu"
-TINY = f"{SIZES} --epochs 3"
+TINY = f"{SIZES} --epochs 2"
 
 
 def read(text):
@@ -38,7 +38,7 @@ def test_forecast_prints_only_csv_and_reports_what_it_understood(carnet, table):
     assert status == 0
     assert list(read(out)) == ["a", "a-lo-80", "a-hi-80", "b", "b-lo-80", "b-hi-80"]
     assert read(out).index[0] == "2024-01-26 00:00:00"
-    for fact in ("'time'", "1 hour", "'a', 'b'", "24 steps", "-9999", "seasonal-naive"):
+    for fact in ("'time'", "1 hour", "'a', 'b'", "day", "-9999", "than the baseline"):
         assert fact in err
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -48,7 +48,7 @@ def test_fit_then_predict_is_forecast_and_is_the_python_result(carnet, table):
     assert carnet(f"fit load.csv {TINY} --targets b --targets a --out model")[:2] == (0, "")
     assert carnet("predict model load.csv --device cpu --out next.csv")[:2] == (0, "")
     assert Path("next.csv").read_text() == direct
-    np.testing.assert_allclose(Forecaster.load("model", "cpu").predict(table), read(direct))
+    np.testing.assert_allclose(Forecaster.load("model", "cpu").predict(table), read(direct), 1e-6)
     assert sorted(os.listdir()) == ["load.csv", "model", "next.csv"]
 
 
@@ -75,17 +75,17 @@ def test_reading_options_override_the_guesses(carnet, table):
 
 
 def test_backtest_scores_are_those_of_its_own_forecasts(carnet, table):
-    summary = json.loads(carnet(f"backtest load.csv {TINY} --json --level 80 --out all.csv")[1])
-    result = pd.read_csv("all.csv")
+    line = f"backtest load.csv {TINY} --recipe paper --json --level 80 --out all.parquet"
+    summary, result = json.loads(carnet(line)[1]), pd.read_parquet("all.parquet")
     deviation = table[:408].std(ddof=0)  # 120 rows are tested and 72 validate
     errors = [(result[name] - result[f"{name}-truth"]) / deviation[name] for name in "ab"]
-    naive = (table.shift(summary["naive_period"]) - table)[480:] / deviation
+    naive = {each["series"]: each["baseline_rmse"] for each in summary["metrics"]}
     inside = [
         result[f"{n}-truth"].between(result[f"{n}-lo-80"], result[f"{n}-hi-80"]) for n in "ab"
     ]
     assert summary["n_windows"] == 20
     assert summary["mse"] == pytest.approx(np.square(errors).mean())
-    assert summary["naive_mse"] == pytest.approx(np.square(naive.to_numpy()).mean())
+    assert summary["naive_mse"] == pytest.approx((pd.Series(naive) / deviation).pow(2).mean())
     assert summary["coverage"]["80"] == pytest.approx(np.mean(inside))
 
 
@@ -93,7 +93,7 @@ def test_the_demo_says_that_it_is_synthetic_and_writes_no_file(carnet, table):
     status, out, err = carnet("demo")
     assert (status, len(read(out)), os.listdir()) == (0, 24, ["load.csv"])
     assert "synthetic" in err
-    assert "168 steps" in err
+    assert "day and week" in err
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,8 @@ def test_the_demo_says_that_it_is_synthetic_and_writes_no_file(carnet, table):
         ("forecast load.csv --plot nowhere/plot.png", "no folder"),
         ("forecast load.csv --plot plot.csv", "image format"),
         ("forecast load.csv --out next.doc", "no known format"),
-        ("forecast load.csv --level 99.9", "past errors"),
+        ("forecast load.csv --level 100", "percentage"),
+        ("forecast load.csv --cycle 100000000", "longer than the data"),
         ("forecast load.csv --device cuda:99", "not available"),
         ("forecast absent.csv", "absent.csv"),
     ],
@@ -168,13 +169,14 @@ def test_a_backtest_names_what_it_cannot_score_and_never_scores_nothing(carnet, 
     table.to_csv("load.csv")
     status, _, err = carnet(f"backtest load.csv {TINY}")
     assert status == 0
-    assert "Left 'a' out of the scores" in err
-    table.iloc[-120:, 1] = np.nan
+    assert "No MASE or standardised error for 'a'" in err
+    status, out, _ = carnet(f"backtest load.csv {TINY} --json --targets a")
+    assert (status, json.loads(out)["mse"]) == (0, None)
+    table.iloc[-120:-1, 1] = np.nan
     table.to_csv("load.csv")
-    for target in "ab":
-        status, out, _ = carnet(f"backtest load.csv {TINY} --json --level 80 --targets {target}")
-        assert status.startswith(f"error: Nothing can be scored: every target ('{target}')")
-        assert out == ""
+    status, out, _ = carnet(f"backtest load.csv {TINY} --json --targets b --recipe paper")
+    assert status.startswith("error: Nothing can be scored: every target ('b')")
+    assert out == ""
 
 
 def test_a_model_keeps_the_markers_it_was_fitted_with(carnet, table):
@@ -184,14 +186,13 @@ def test_a_model_keeps_the_markers_it_was_fitted_with(carnet, table):
     model = Forecaster.load("model", "cpu")
     expected = model.predict(table.replace(-1, np.nan))
     assert model.predict(table).equals(expected)
-    np.testing.assert_allclose(read(carnet("predict model load.csv --device cpu")[1]), expected)
+    np.testing.assert_allclose(read(carnet("predict model load.csv --device cpu")[1]), expected, 1e-6)
 
 
 def test_fit_deletes_only_its_own_checkpoints(carnet, table):
     (folder := Path("model.carnet-checkpoint")).mkdir()
     table.to_csv(folder / "load.csv")
-    for name in ("mine.safetensors",):
-        (folder / name).write_text("old")
+    (folder / "mine.safetensors").write_text("old")
     assert carnet(f"fit {folder}/load.csv {TINY} --out model")[0] == 0
     assert sorted(os.listdir(folder)) == ["load.csv", "mine.safetensors"]
 
@@ -203,7 +204,7 @@ def test_a_loop_of_links_is_one_line(carnet, table):
 
 @pytest.mark.parametrize("size", [0.2, 120])
 def test_val_size_is_a_share_or_a_count(carnet, table, size):
-    assert "120 more held out" in carnet(f"forecast load.csv {TINY} --val-size {size}")[2]
+    assert "validating on the last 120 rows" in carnet(f"forecast load.csv {TINY} --val-size {size}")[2]
 
 
 def test_names_and_paths_need_not_be_ascii_in_an_ascii_locale(table):

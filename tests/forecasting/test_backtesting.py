@@ -4,7 +4,6 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from carnet import CarnetError
-from carnet.forecasting.naive import Comparison, seasonal_naive
 
 
 def test_by_default_it_covers_the_last_fifth_and_leaves_the_forecaster_alone(series, tiny):
@@ -65,7 +64,7 @@ def test_a_channel_that_starts_after_the_fit_is_empty_until_it_does(series, tiny
     [
         ({"n_windows": 200}, "cover 1,200 rows"),
         ({"step_size": 0}, "step_size"),
-        ({"level": 99.9}, "99.9"),
+        ({"refit": -1}, "refit"),
     ],
 )
 def test_impossible_backtests_are_refused(series, tiny, options, message):
@@ -73,14 +72,25 @@ def test_impossible_backtests_are_refused(series, tiny, options, message):
         tiny(epochs=10**6, patience=10**6).cross_validation(series(), **options)
 
 
-def test_seasonal_naive_repeats_the_last_period():
-    repeated = seasonal_naive(np.arange(20)[:, None], np.array([10]), horizon=5, period=3)
-    assert repeated.ravel().tolist() == [7, 8, 9, 7, 8]
+def test_a_refit_is_a_warm_start_on_the_rows_before_its_cutoff(series, tiny):
+    data = series(300)
+    result = tiny(recipe="auto", epochs=1).cross_validation(data, 3, refit=2)
+    first = tiny(recipe="auto", epochs=1).fit(data[:282])
+    second = tiny(recipe="auto", epochs=1).fit(data[:294], start_from=first)
+    expected = pd.concat([first.predict(), first.predict(data[:288]), second.predict()])
+    np.testing.assert_allclose(result[list("abc")], expected, 1e-6)
 
 
-def test_model_and_naive_are_scored_on_the_same_cells():
-    errors, naive = np.array([1, np.nan, 6]), np.array([-2, 9, np.nan])
-    assert Comparison.of(errors, naive, 24) == Comparison(1, 1, 4, 2, 24)
+def test_series_that_share_no_dates_are_each_tested_on_their_own_last_rows(sales, tiny):
+    table = sales.rename(columns={"shop": "unique_id", "day": "ds", "units": "y"})
+    kept = table.ds.where(table.unique_id != 11, table.ds - pd.Timedelta(days=700))
+    table = table.assign(ds=kept).drop(columns="promotion")[:-230]  # the last has 10 rows
+    with pytest.warns(UserWarning, match="own last row"):
+        result = tiny(7, recipe="auto", epochs=1).backtest(table, 2)
+    by_series = result.forecasts.groupby("unique_id")
+    assert by_series.ds.max().equals(table.groupby("unique_id").ds.max())
+    assert by_series.size().tolist() == [14, 14, 7]
+    assert result.metrics.mae.notna().all()
 
 
 @pytest.mark.filterwarnings("ignore:Left the 80% band")

@@ -1,6 +1,6 @@
 import json
 import os
-from dataclasses import replace
+import re
 from datetime import timedelta, timezone
 from pathlib import Path
 
@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from dateutil import tz
 from pandas.testing import assert_frame_equal
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from carnet import CarnetError, Forecaster
-from carnet.forecasting.predicting import Engine
+from tests.forecasting.fuzzing import opened, outcome, sealed
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")
 
@@ -76,12 +77,49 @@ def test_the_file_does_not_grow_with_the_history(series, tiny, tmp_path):
     assert sizes[0] == sizes[1]
 
 
-def test_members_may_differ_in_look_back(series, tiny):
-    short, long = (tiny(lookback=rows).fit(series()) for rows in (12, 24))
-    members = short.state_.model.members + long.state_.model.members
-    both = replace(long.state_, model=replace(long.state_.model, members=members))
-    expected = (short.predict() + long.predict()) / 2
-    np.testing.assert_allclose(Engine(both).predict().values, expected, rtol=1e-6)
+def test_a_path_need_not_be_utf_8(fitted, tmp_path):
+    fitted.save(path := tmp_path / os.fsdecode(b"caf\xe9"))
+    assert Forecaster.load(path, "cpu").predict().equals(fitted.predict())
+
+
+def test_settings_of_any_type_are_saved(series, tiny, tmp_path):
+    data = series(100, tz="Europe/Berlin").set_axis([("x", 1), ("x", 2), ("y", 1)], axis=1)
+    settings = {"targets": {("x", 2)}, "past": data.columns[2:], "timezone": tz.gettz("Asia/Tokyo")}
+    model = tiny(recipe="auto", epochs=1, learning_rate=np.float32(0.01), **settings).fit(data)
+    model.save(tmp_path / "model")
+    assert_frame_equal(Forecaster.load(tmp_path / "model", "cpu").predict(data), model.predict())
+
+
+def test_any_flipped_bit_of_the_metadata_is_refused(path):
+    content = path.read_bytes()
+    digits = [match.start() for match in re.finditer(rb"\d", content[: content.index(b'"},')])]
+    assert len(digits) > 200
+    for place in digits[::7]:
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(CarnetError):
+            Forecaster.load(path)
+
+
+@pytest.mark.parametrize(
+    ("claim", "cause"), [({"layers": 10**6}, "1,000,000 layers"), ({"cycle": 10**8}, "cycle")]
+)
+def test_sizes_that_the_weights_do_not_bear_out_are_named(path, claim, cause):
+    for source in (VERSION_1, path):
+        fields, arrays = opened(source)
+        if source == path:
+            members = fields["model"]["members"]
+            next(each for each in members if each["networks"])["networks"][0].update(claim)
+        else:
+            fields["members"][0].update(claim)
+        sealed(path.with_name("claims"), fields, arrays)
+        with pytest.raises(CarnetError, match=f"damaged.*{cause}"):
+            Forecaster.load(path.with_name("claims"))
+
+
+def test_random_damage_ends_in_a_forecast_or_a_message(path):
+    damaged = path.with_name("damaged")
+    endings = {outcome(source, damaged, seed) for source in (VERSION_1, path) for seed in range(40)}
+    assert endings == {"refused", "forecast"}
 
 
 def test_a_version_1_file_still_gives_its_forecast():
@@ -104,10 +142,10 @@ def test_foreign_newer_and_incomplete_files_are_refused(path):
     save_file(tensors, path)
     with pytest.raises(CarnetError, match="not a carnet model"):
         Forecaster.load(path)
-    save_file(tensors, path, {"carnet": json.dumps({**fields, "version": 2})})
-    with pytest.raises(CarnetError, match=r"version 2 .* Upgrade"):
+    save_file(tensors, path, {"carnet": json.dumps({**fields, "version": 3})})
+    with pytest.raises(CarnetError, match=r"version 3 .* Upgrade"):
         Forecaster.load(path)
-    del tensors["members.0.cycle"]
+    del tensors["model.scaler.mean"]
     save_file(tensors, path, {"carnet": json.dumps(fields)})
     with pytest.raises(CarnetError, match="damaged"):
         Forecaster.load(path)
@@ -133,18 +171,19 @@ def test_a_model_saved_on_a_gpu_agrees_on_a_cpu(series, tiny, tmp_path):
 
 
 def test_zeroed_bytes_and_an_empty_list_of_members_are_refused(path):
-    tensors, fields = {name: each.clone() for name, each in load_file(path).items()}, header(path)
+    fields, arrays = opened(path)
     content = bytearray(path.read_bytes())
     content[-8000:-7900] = bytes(100)
     path.write_bytes(content)
     with pytest.raises(CarnetError, match="damaged"):
         Forecaster.load(path)
-    save_file(tensors, path, {"carnet": json.dumps({**fields, "members": []})})
+    fields["model"]["members"] = []
+    sealed(path, fields, arrays)
     with pytest.raises(CarnetError, match="damaged"):
         Forecaster.load(path)
 
 
 def test_a_model_with_no_validation_score_has_none_after_loading(tiny, tmp_path):
     tiny(epochs=1).fit(np.full((100, 1), 3.0)).save(tmp_path / "model")
-    assert header(tmp_path / "model")["validation"]["mse"] is None
+    assert header(tmp_path / "model")["model"]["validation"]["mse"] is None
     assert np.isnan(Forecaster.load(tmp_path / "model").validation_.mse)

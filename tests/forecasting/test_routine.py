@@ -113,7 +113,7 @@ def test_a_warm_start_keeps_the_horizon_and_the_inputs(shops, sales, horizon, ot
 
 def test_absent_rows_must_be_explained(tiny):
     days = pd.date_range("2024-01-01", periods=300)
-    sold = np.random.default_rng(0).random(300) < 0.25
+    sold = np.random.default_rng(0).random(300) < 0.4
     table = pd.DataFrame({"unique_id": "tea", "ds": days[sold], "y": 1 + np.arange(sold.sum()) % 3})
     with pytest.raises(CarnetError, match=r"'tea'.*absent"):
         tiny(recipe="auto").fit(table)
@@ -122,7 +122,7 @@ def test_absent_rows_must_be_explained(tiny):
             tiny(recipe="auto", absent=absent).fit(table).predict().CARNet.mean()
             for absent in ("zero", "missing")
         ]
-    np.testing.assert_allclose(means, [0.5, 2], rtol=0.5)
+    np.testing.assert_allclose(means, [0.8, 2], rtol=0.5)
 
 
 def test_python_warns_when_the_baseline_wins(series, tiny):
