@@ -12,7 +12,7 @@ def lettering(name: str, longest: int) -> tuple[str, dict[str, Any]]:
     A character that no installed font has becomes its escape, so that names still differ.
     """
     families = list(rcParams["font.family"])
-    default = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(families)))
+    default = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     parts = []
     for character in _shortened(" ".join(name.split()), longest):
         if character.isprintable() and default.get_char_index(ord(character)):

@@ -55,7 +55,9 @@ def load(path: Path, backend: Any = "auto") -> tuple[Settings, State]:
         readable = text and header["version"] <= VERSION
         tensors = tensorfile.read_tensors(path) if readable else {}
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        if readable and header["checksum"] != checksum(header, arrays):
+        # Two spellings of a number may parse alike, so the text must be the one that `save` gives.
+        respelt = readable and header["version"] > 1 and json.dumps(header) != text
+        if respelt or (readable and header["checksum"] != checksum(header, arrays)):
             raise ValueError("The contents are not those that were saved.")
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise CarnetError(f"{damaged}. {mend}") from error

@@ -5,6 +5,7 @@ For a long run: python -m tests.forecasting.fuzzing SECONDS MODEL...
 
 import json
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -101,9 +102,11 @@ def outcome(source, path, seed):
 
 if __name__ == "__main__":
     seconds, sources, counts = float(sys.argv[1]), [*map(Path, sys.argv[2:])], Counter()
+    signal.signal(signal.SIGPROF, lambda *_: 1 / 0)  # ends a case that would take for ever
     with tempfile.TemporaryDirectory() as folder:
         while (began := time.process_time()) < seconds:
             seed = counts.total()
+            signal.setitimer(signal.ITIMER_PROF, 5)
             try:
                 counts[outcome(sources[seed % len(sources)], Path(folder, "model"), seed)] += 1
             except Exception as error:
