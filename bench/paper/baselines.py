@@ -14,6 +14,8 @@ from carnet import CARNetConfig, CarnetError
 class Baseline(nn.Module):
     """Instance norm around `forecast`, which maps [B, C, T] and the phase to [B, C, H]."""
 
+    capturable = True  # the trainer may replay a step as a CUDA graph
+
     def __init__(self, config: CARNetConfig) -> None:
         super().__init__()
         self.config = config

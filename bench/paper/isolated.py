@@ -8,6 +8,8 @@ from carnet.model.reference import Reference
 class IsolatedCARNet(Reference):
     """The same weights and cycle table, but each channel is a sample, so its core is its own."""
 
+    capturable = True
+
     def forward(self, x: Tensor, phase: Tensor) -> Tensor:
         batch, _, channels = x.shape
         y = super().forward(_one_each(x), phase.repeat_interleave(channels))

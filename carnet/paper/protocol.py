@@ -14,6 +14,7 @@ from zipfile import BadZipFile
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_float_dtype
 
 from carnet.data import read_series
 from carnet.errors import CarnetError
@@ -103,6 +104,11 @@ def load_file(path: Path) -> Benchmark:
     The name keeps the suffix, so that a file called ETTh1.csv is never taken for the benchmark.
     """
     frame = read_series(path)
+    if not all(map(is_float_dtype, frame.dtypes)):  # a long frame, with its ids and times
+        raise CarnetError(
+            f"The series of {path} do not form one table in time, so one split cannot serve them "
+            "all. Keep the series that share their dates."
+        )
     values, split = frame.to_numpy(np.float64), by_shares(0.7)
     known = values[: split(len(values))[0].stop]
     if unseen := [str(name) for name in frame.columns[np.isnan(known).all(axis=0)]]:

@@ -73,3 +73,15 @@ def test_mistakes_get_a_sentence(arguments, fault):
     frame.to_csv("late.csv")
     with pytest.raises(CarnetError, match=fault):
         standard_splits(*arguments)
+
+
+def test_a_long_file_gives_the_wide_files_windows_unless_its_series_share_no_dates():
+    table().to_csv("wide.csv")
+    long = table().reset_index().melt("time", var_name="unique_id")
+    long.to_csv("long.csv", index=False)
+    tests = [standard_splits(name, 10, 5)[2] for name in ("wide.csv", "long.csv")]
+    torch.testing.assert_close(tests[0][3], tests[1][3])
+    long.loc[long["unique_id"] == "wave", "time"] += pd.Timedelta(days=900)
+    long.to_csv("long.csv", index=False)
+    with pytest.raises(CarnetError, match="share their dates"):
+        standard_splits("long.csv", 10, 5)
