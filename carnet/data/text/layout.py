@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from carnet.data.notes import counted
 from carnet.data.text.dates import LONGEST, STAMP, TIME_OF_DAY
 from carnet.data.text.labels import time_header
 from carnet.data.text.numerals import BLANKS, NUMBER
@@ -17,6 +16,7 @@ SAMPLE_ROWS = 200
 _SAMPLE_COLUMNS = 40
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _ONE_COLUMN = "\x1f"  # a separator that does not occur
+_FULL_WIDTH = dict(zip(range(ord("－"), ord("９") + 1), "-./0123456789", strict=True))
 _NUMBER = re.compile(NUMBER)
 _PLAIN = re.compile(r"-?(0|[1-9]\d*)(\.\d*)?(e[-+]?\d+)?|nan|", re.IGNORECASE)
 _POINTED = re.compile(r"-?\d+\.(\d\d?|\d{4,})")
@@ -26,7 +26,7 @@ _UNIT = re.compile(r"[\[(].*[\])]|.*[°%/].*|[kMGm]?(W|Wh|V|A|Pa|g|m|s)|hPa|deg.
 @lru_cache(maxsize=4096)
 def kind_of(cell: str) -> str:
     """One of "blank", "date", "number" and "text". A time of day counts as a number."""
-    cell = cell.strip()[:LONGEST]
+    cell = cell.strip()[:LONGEST].translate(_FULL_WIDTH)
     if cell.lower() in BLANKS:
         return "blank"
     if STAMP.match(cell):
@@ -100,7 +100,7 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
     start = next((i for i, row in enumerate(kinds) if is_data(row)), None)
     if start is None:
         raise CarnetError(
-            f"Found no table: no row of numbers is in the first {counted(len(rows), 'line')}. "
+            f"Found no table: no row of numbers is among the first {SAMPLE_ROWS} lines. "
             "Check that it has data, or set separator, header or encoding."
         )
     if not dates and time_header(rows[start]) and start + 1 < len(rows):

@@ -123,6 +123,7 @@ def test_files_with_no_timestamps(read, variant):
     ("text", "expected"),
     [
         ("a\n1,5\n2\n2,25\n", [[1.5], [2], [2.25]]),
+        ("a\n１．５\n2\n3\n", [[1.5], [2], [3]]),
         ("a,b\n1,5\n2,7\n", [[1, 5], [2, 7]]),
         ("a,b\nNA,NA\n1,2\nNA,NA\n3,\n", [[np.nan] * 2, [1, 2], [np.nan] * 2, [3, np.nan]]),
         ("a\n1\n\n3\n", [[1], [np.nan], [3]]),
