@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
 def _is_bf16(operand):
-    return isinstance(operand, TensorHandle) and operand.dtype.scalar == tl.bfloat16
+    return type(operand) is TensorHandle and operand.dtype.scalar.name == "bf16"
 
 
 def _widened(operand):
@@ -75,6 +75,23 @@ def _numpy_dtype(dtype):
     return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _cached_dtype(dtype.scalar)
 
 
+_fields = {}  # of each type and of its tensors, since working them out takes a third of the time
+
+
+def _block_type(self, element_ty, shape, stock=tl.block_type.__init__):
+    if (key := (element_ty.name, *shape)) not in _fields:
+        stock(self, element_ty, shape)
+        _fields[key] = vars(self)
+    self.__dict__ = _fields[key]
+
+
+def _tensor(self, handle, type, stock=tl.tensor.__init__):
+    if type.name not in _fields:
+        stock(self, None, type)
+        _fields[type.name] = vars(self)
+    self.__dict__ = {**_fields[type.name], "handle": handle}
+
+
 @cache
 def _prepared(function):
     """The interpreter patches the whole language again at each call of a helper. Once is enough."""
@@ -85,6 +102,7 @@ def _prepared(function):
 for _name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
     _through_fp32(_name, rounds=True)
 _through_fp32("create_dot", rounds=False)
+tl.block_type.__init__, tl.tensor.__init__ = _block_type, _tensor
 InterpreterBuilder.cast_impl = _cast
 InterpreterBuilder.get_bf16 = lambda _, number: _narrowed(np.array([number], np.float32))
 InterpreterBuilder.create_inline_asm = _assembly

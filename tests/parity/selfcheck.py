@@ -228,6 +228,12 @@ class TestSelfCheck:
         train_and_score(model, values, batch, precision=precision, loss="l1")
         assert set(selfcheck._by_variants.values()) == {""}
 
+    def test_a_gradient_of_zeros_raises_no_alarm(self):
+        model = random_model(CARNetConfig(17, 12, 5, 6, 16, 8, 16, 2))
+        model.project.weight.data.zero_()
+        train_and_score(model, normal(30, 17), 2, precision="bf16")
+        assert set(selfcheck._by_variants.values()) == {""}
+
     def test_a_twin_in_tf32_raises_no_alarm(self):
         before = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("medium")

@@ -3,6 +3,8 @@
 The test is short. This trains the paper's ETTh1 model on the real file, on a card or without one:
 
     python -m tests.parity.training --steps 50
+
+The interpreter pays for each tile, so it is several times quicker with `--large-tiles`.
 """
 
 import argparse
@@ -14,7 +16,7 @@ from .. import conftest  # noqa: F401 (it chooses the interpreter before a kerne
 
 # isort: split
 from carnet import CARNet, CARNetConfig
-from carnet.kernels import dispatch, pool, selfcheck
+from carnet.kernels import dispatch, pool, selfcheck, tiles
 from carnet.paper.protocol import load_benchmark_or_file
 from carnet.paper.settings import authors_settings
 from carnet.training.plan import Plan
@@ -68,7 +70,10 @@ def main():
         description="Train on ETTh1 through kernels and through twins."
     )
     parser.add_argument("--steps", type=int, default=50)
-    steps, settings = parser.parse_args().steps, authors_settings("ETTh1", 96)
+    parser.add_argument("--large-tiles", action="store_true", help="those for the most rows")
+    options, settings = parser.parse_args(), authors_settings("ETTh1", 96)
+    if options.large_tiles:
+        tiles.CLASSES = (0, 0, 2**30)
     require_extension()
     training, validation, _ = load_benchmark_or_file("ETTh1").splits(96, 96, DEVICE)
     runs = []
@@ -78,7 +83,7 @@ def main():
             learning_rate=settings.learning_rate,
             precision=precision,
         )
-        runs.append(train(settings.config(), training, plan, steps, kernels))
+        runs.append(train(settings.config(), training, plan, options.steps, kernels))
     models, worst = [next(run) for run in runs], 0.0
     print("step,kernels bf16,twins bf16,twins fp32")
     for index, losses in enumerate(zip(*runs, strict=True), 1):
