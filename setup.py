@@ -71,7 +71,10 @@ POOLING = Extension(
 )
 
 setup(
-    packages=[*find_packages(include=["carnet", "carnet.*"]), "carnet.kernels"],
+    packages=[
+        *find_packages(include=["carnet", "carnet.*"]),
+        *(f"carnet.{name}" for name in find_packages(include=["kernels", "kernels.*"])),
+    ],
     package_dir={"carnet": "carnet", "carnet.kernels": "kernels"},
     package_data={"": ["py.typed", "*.csv"]},
     ext_modules=[POOLING] if NVCC else [],

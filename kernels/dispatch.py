@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from carnet.kernels import selfcheck, variants
+from carnet.kernels.checking import selfcheck, variants
 from carnet.kernels.language import DEPENDENT, triton
 
 P = ParamSpec("P")

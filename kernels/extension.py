@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from carnet.errors import CarnetError
-from carnet.kernels import variants
+from carnet.kernels.checking import variants
 from carnet.kernels.noise import Noise
 
 LIBRARY = Path(__file__).with_name("libpool.abi3.so")

@@ -45,7 +45,8 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, DTYPE: tl.constexp
     """The fp32 tile `total` plus a · bᵀ, multiplied in DTYPE.
 
     A loop in which `a` is computed, and not just loaded, must have `num_stages=1`. Hopper reads
-    such an operand from registers, and a pipelined loop overwrites them too soon (see hazard.py).
+    such an operand from registers, and a pipelined loop overwrites them too soon.
+    checking/hazard.py finds that.
     """
     a, b = a.to(DTYPE), tl.trans(b.to(DTYPE))
     if DTYPE.is_fp32():

@@ -4,6 +4,7 @@ The interpreter accepts code that the compiler rejects, and an oversized kernel 
 only at its launch. CARNET_OLDEST_TRITON names a folder with the oldest Triton that carnet allows.
 """
 
+import ast
 import json
 import os
 import subprocess
@@ -14,8 +15,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-from carnet.kernels.hazard import overwritten_operands
-from carnet.kernels.offline import Instruction
+from carnet.kernels.checking.hazard import overwritten_operands
+from carnet.kernels.checking.offline import Instruction
 from carnet.kernels.tiles import TABLE
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 120: 101_376}
@@ -31,7 +32,7 @@ PLANS = {
 }
 
 
-def run_python(triton, *arguments):
+def run_python(triton, *arguments, **variables):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if triton == "oldest":
         if not (folder := env.get("CARNET_OLDEST_TRITON")):
@@ -40,7 +41,7 @@ def run_python(triton, *arguments):
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=Path(__file__).parents[1],
-        env=env,
+        env=env | variables,
         capture_output=True,
         text=True,
     )
@@ -48,11 +49,16 @@ def run_python(triton, *arguments):
     return done.stdout
 
 
+def compile_cases(triton, arch, cases, **variables):
+    printed = run_python(triton, "-m", "tests.parity.compile", str(arch), *cases, **variables)
+    return [json.loads(line) for line in printed.splitlines()]
+
+
 @pytest.mark.parametrize(("triton", "arch"), PLANS)
 def test_kernels_compile_fit_and_do_not_race(triton, arch):
-    cases = ["racing", "waiting"] * (arch == 90) + PLANS[triton, arch]
-    printed = run_python(triton, "-m", "tests.parity.compile", str(arch), *cases)
-    compiled = [json.loads(line) for line in printed.splitlines()]
+    compiled = compile_cases(
+        triton, arch, ["racing", "waiting"] * (arch == 90) + PLANS[triton, arch]
+    )
     assert triton == "installed" or compiled[0]["triton"].startswith("3.6.")
     assert not [k for k in compiled if k["shared"] > SHARED_BYTES[arch]]
     assert not [k for k in compiled if k["case"] in AGAIN], "another B or C compiled something new"
@@ -65,6 +71,24 @@ def test_kernels_compile_fit_and_do_not_race(triton, arch):
     if (triton, arch) == ("installed", 90):
         used = {tuple(k["tile"][:2]) for k in compiled}
         assert {tile[:2] for row in TABLE.values() for tile in row[1:]} <= used
+
+
+def test_with_dependent_launch_no_memory_is_touched_before_the_wait():
+    cases = ["waiting", "some:step"]
+    without_begin, *ours = compile_cases("oldest", 90, cases, CARNET_DEPENDENT_LAUNCH="1")
+    assert not without_begin["waits first"]
+    assert ours
+    assert not [k for k in ours if k["hazards"] or not k["waits first"]]
+
+
+def test_every_kernel_starts_with_begin():
+    firsts = {
+        ast.unparse(node.body[bool(ast.get_docstring(node))])
+        for path in (Path(__file__).parents[1] / "kernels").glob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.FunctionDef) and "kernel" in map(ast.unparse, node.decorator_list)
+    }
+    assert firsts == {"begin()"}
 
 
 def test_the_oldest_triton_interprets_bf16_too():

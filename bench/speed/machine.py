@@ -5,7 +5,8 @@ from collections import Counter
 from functools import cache
 from typing import Any, NamedTuple
 
-from carnet.kernels import extension, offline
+from carnet.kernels import extension
+from carnet.kernels.checking import offline
 from carnet.kernels.language import cdiv
 
 # Of one multiprocessor. Its registers lie in four banks, and a warp takes them 256 at a time.

@@ -20,8 +20,8 @@ from bench.speed.counts import rehearsed
 from bench.speed.results import FOLDER, Result, Results
 from bench.speed.shapes import SHAPES, Shape
 from bench.speed.timing import interleaved, prepared, release
-from carnet.kernels import offline
-from carnet.kernels.hazard import overwritten_operands
+from carnet.kernels.checking import offline
+from carnet.kernels.checking.hazard import overwritten_operands
 from carnet.kernels.tiles import TABLE, Tile, size_class
 
 SHARED = 101_376  # bytes, on Ada and consumer Blackwell cards

@@ -15,7 +15,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from bench.speed.contenders import Work
 from carnet.errors import CarnetError
-from carnet.kernels import selfcheck
+from carnet.kernels.checking import selfcheck
 from carnet.training.devices import pick_device
 from carnet.training.diagnosis import obstacles
 

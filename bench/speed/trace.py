@@ -16,7 +16,8 @@ from bench.speed.accesses import Accesses, tensors
 from bench.speed.counts import decomposed, is_launch, rehearsed
 from bench.speed.machine import Compiled, describe
 from bench.speed.shapes import Shape
-from carnet.kernels import offline, streams
+from carnet.kernels import streams
+from carnet.kernels.checking import offline
 
 MAIN = 0
 

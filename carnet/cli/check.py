@@ -23,7 +23,8 @@ def check(
     import torch
 
     from carnet.errors import CarnetError
-    from carnet.kernels import dispatch, pool, selfcheck
+    from carnet.kernels import dispatch, pool
+    from carnet.kernels.checking import selfcheck
     from carnet.training.devices import hardware, pick_device
     from carnet.training.diagnosis import obstacles, trials
 

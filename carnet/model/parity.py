@@ -1,4 +1,4 @@
-"""Holding the fused model to the reference, by the rule of `carnet.kernels.agreement`."""
+"""Holding the fused model to the reference, by the rule in kernels/checking/agreement.py."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -6,7 +6,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor
 
-from carnet.kernels.agreement import Gap, gap
+from carnet.kernels.checking.agreement import Gap, gap
 from carnet.model.autograd import picks_of
 from carnet.model.config import CARNetConfig
 from carnet.model.draws import GivenDraws

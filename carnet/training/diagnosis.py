@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from carnet.kernels import dispatch, pool, tiles
-from carnet.kernels.agreement import ROUNDINGS, gap
+from carnet.kernels.checking.agreement import ROUNDINGS, gap
 from carnet.model.config import CARNetConfig
 from carnet.model.module import CARNet
 from carnet.model.parity import compare, random_batch, random_model

@@ -3,8 +3,9 @@ import torch
 
 from carnet import CARNetConfig
 from carnet.cli import main
-from carnet.kernels import dispatch, selfcheck, tiles
+from carnet.kernels import dispatch, tiles
 from carnet.kernels.adam import adam
+from carnet.kernels.checking import selfcheck
 from carnet.kernels.norm import residual_norm
 from carnet.kernels.project import project_errors
 from carnet.training import diagnosis

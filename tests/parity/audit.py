@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from carnet.kernels import dispatch, extension, pool, tiles
-from carnet.kernels.agreement import Call, cell_gap, gap, outcomes
-from carnet.kernels.arguments import copied
+from carnet.kernels.checking.agreement import Call, cell_gap, gap, outcomes
+from carnet.kernels.checking.arguments import copied
 from carnet.model import forward
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -12,8 +12,9 @@ import torch
 import triton
 
 from carnet import CARNet, CARNetConfig, CarnetError
-from carnet.kernels import dispatch, hazard, offline, variants
-from carnet.kernels.language import kernel, tl
+from carnet.kernels import dispatch
+from carnet.kernels.checking import hazard, offline, variants
+from carnet.kernels.language import DEPENDENT, kernel, tl
 from carnet.kernels.tiles import Tile
 from carnet.model import forward
 from carnet.model.predictor import Predictor
@@ -22,6 +23,7 @@ from carnet.training.plan import Plan
 from carnet.training.step import Step
 from carnet.training.windows import Windows
 
+GLOBAL_ACCESSES = ("LDG", "STG", "ATOMG", "RED.", "REDG", "LD.", "ST.")
 PAPER = {"d_model": 256, "d_core": 128, "d_ff": 256}
 ODD = {"lookback": 31, "horizon": 13, "d_model": 40, "d_core": 24, "d_ff": 56, "dropout": 0.1}
 
@@ -88,13 +90,17 @@ def run(case):
 
 def describe(launch):
     compiled = launch.compiled
-    code = offline.machine_code(compiled) if "wgmma" in compiled.asm["ptx"] else None
+    scanned = "wgmma" in compiled.asm["ptx"] or DEPENDENT
+    code = offline.machine_code(compiled) if scanned else []
+    # ACQBULK is the wait of dependent launch.
+    order = (i.opcode for i in code if i.opcode.startswith(("ACQBULK", *GLOBAL_ACCESSES, "BRA")))
     return {
         "triton": triton.__version__,
         "kernel": compiled.name,
         "tile": [launch.options.get(name) for name in Tile._fields],
-        "wgmma": bool(code) and any(i.opcode.startswith("HGMMA") for i in code),
+        "wgmma": any(i.opcode.startswith("HGMMA") for i in code),
         "hazards": len(hazard.overwritten_operands(code)) if code else 0,
+        "waits first": next(order, None) == "ACQBULK",
         **offline.resources(compiled)._asdict(),
     }
 

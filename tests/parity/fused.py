@@ -10,7 +10,7 @@ import torch
 import carnet.kernels
 from carnet import CARNetConfig
 from carnet.kernels import core, dispatch, drawn, pool, product
-from carnet.kernels.agreement import gap
+from carnet.kernels.checking.agreement import gap
 from carnet.kernels.language import kernel, tl
 from carnet.model import forward
 from carnet.model.config import MAX_WIDTH

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from carnet import CARNetConfig, CarnetError
-from carnet.kernels import arguments, dispatch, extension, pool, selfcheck, variants
-from carnet.kernels.agreement import Call
+from carnet.kernels import dispatch, extension, pool
+from carnet.kernels.checking import arguments, selfcheck, variants
+from carnet.kernels.checking.agreement import Call
 from carnet.kernels.language import cdiv, kernel, tl
 from carnet.kernels.noise import Noise
 from carnet.model.module import CARNet

@@ -16,7 +16,8 @@ from .. import conftest  # noqa: F401 (it chooses the interpreter before a kerne
 
 # isort: split
 from carnet import CARNet, CARNetConfig
-from carnet.kernels import dispatch, pool, selfcheck, tiles
+from carnet.kernels import dispatch, pool, tiles
+from carnet.kernels.checking import selfcheck
 from carnet.paper.protocol import load_benchmark_or_file
 from carnet.paper.settings import authors_settings
 from carnet.training.plan import Plan

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from carnet.errors import CarnetError
-from carnet.kernels import arguments
-from carnet.kernels.agreement import Call, cell_gap, outcomes
 from carnet.kernels.cards import free_gpu_memory, is_capturing
+from carnet.kernels.checking import arguments
+from carnet.kernels.checking.agreement import Call, cell_gap, outcomes
+from carnet.kernels.checking.variants import dry_run, rehearse
 from carnet.kernels.language import triton
-from carnet.kernels.variants import dry_run, rehearse
 
 if TYPE_CHECKING:
     from carnet.kernels.dispatch import Operation

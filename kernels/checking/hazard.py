@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from carnet.kernels.offline import Instruction
+from carnet.kernels.checking.offline import Instruction
 
 # Opcodes that read the register in their first place, and those that write the one in their second.
 _READ_FIRST = ("BAR", "BRX", "CALL", "NANOSLEEP", "RET", "WARPSYNC")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from carnet.kernels.arguments import copied, size, tensors, widened
+from carnet.kernels.checking.arguments import copied, size, tensors, widened
 
 if TYPE_CHECKING:
     from carnet.kernels.dispatch import Operation
