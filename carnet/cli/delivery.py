@@ -13,7 +13,7 @@ from carnet.cli import report
 from carnet.cli.options import Results, names
 from carnet.cli.outputs import check_outputs
 from carnet.data import Panel
-from carnet.data.writing import check_size
+from carnet.data.files.writing import check_size
 from carnet.errors import CarnetError
 from carnet.forecasting import digits
 from carnet.forecasting.predicting import Forecast

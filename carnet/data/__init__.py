@@ -15,9 +15,9 @@ A model keeps `recent = panel.tail(rows)`, which `pack` and `unpack` save, and p
 `read_series` reads it as a tidy frame, and `write_frame` writes a result to a path or a stream.
 """
 
-from carnet.data.clock import Clock
 from carnet.data.extending import append, with_future
-from carnet.data.files import read_panel, read_series, read_table
+from carnet.data.files.reading import read_panel, read_series, read_table
+from carnet.data.files.writing import check_format, write_frame
 from carnet.data.frames import to_panel
 from carnet.data.missing import MARKERS, find_markers, forward_fill, mask_markers
 from carnet.data.packing import pack, unpack, unpack_v1
@@ -25,7 +25,7 @@ from carnet.data.panel import Columns, Covariate, Form, Panel
 from carnet.data.ragged import Ragged
 from carnet.data.results import backtest_frame, forecast_frame, series_frame
 from carnet.data.table import Table
-from carnet.data.writing import check_format, write_frame
+from carnet.data.time.clock import Clock
 
 __all__ = [
     "MARKERS",

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from carnet.data.clock import DAY, WEEK, Clock, to_months, to_wall
 from carnet.data.notes import listed
-from carnet.data.steps import find_clock
+from carnet.data.time.clock import DAY, WEEK, Clock, to_months, to_wall
+from carnet.data.time.steps import find_clock
 from carnet.errors import CarnetError
 
 _WAVER = 0.15  # months, and days with a clock change, differ by less than this share

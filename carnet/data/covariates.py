@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from carnet.data.clock import DAY, to_months
 from carnet.data.columns import read_channels
 from carnet.data.keys import factorized
 from carnet.data.missing import MARKERS, markers_of
@@ -17,6 +16,7 @@ from carnet.data.notes import counted, listed
 from carnet.data.panel import Covariate, Panel, by_tick
 from carnet.data.ragged import Ragged
 from carnet.data.text.numerals import BLANKS, NUMBER, Spelling
+from carnet.data.time.clock import DAY, to_months
 from carnet.errors import CarnetError
 
 HOLIDAYS = tuple(map(Covariate, ("public holiday", "before a holiday", "after a holiday")))

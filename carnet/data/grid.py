@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from carnet.data.clock import DAY, HOUR, Clock, from_instants, to_months, to_wall
 from carnet.data.notes import counted
 from carnet.data.ragged import Ragged
-from carnet.data.steps import MAX_OFF_GRID, find_clock
+from carnet.data.time.clock import DAY, HOUR, Clock, from_instants, to_months, to_wall
+from carnet.data.time.steps import MAX_OFF_GRID, find_clock
 from carnet.errors import CarnetError
 
 MAX_REPEATS = 0.1  # share of rows that may repeat a stamp with other values

@@ -10,9 +10,9 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from carnet.data.clock import DAY, HOUR, WEEK, to_instants
 from carnet.data.text.dates import STAMP, TIME_OF_DAY
 from carnet.data.text.numerals import NUMBER
+from carnet.data.time.clock import DAY, HOUR, WEEK, to_instants
 from carnet.errors import CarnetError
 
 _THING = (

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from carnet.data.clock import Clock
 from carnet.data.panel import Columns, Covariate, Form, Panel
 from carnet.data.ragged import Ragged
+from carnet.data.time.clock import Clock
 
 Arrays = dict[str, np.ndarray]
 _TRACKS = ("values", "known", "past")

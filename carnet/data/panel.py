@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from carnet.data.clock import Clock, to_wall
 from carnet.data.ragged import Ragged
+from carnet.data.time.clock import Clock, to_wall
 from carnet.errors import CarnetError
 
 

@@ -10,13 +10,13 @@ import pandas as pd
 import pyarrow as pa
 
 from carnet.data.alignment import own_clocks
-from carnet.data.clock import from_instants
 from carnet.data.grid import MAX_SPARSITY
 from carnet.data.keys import id_names
 from carnet.data.missing import find_markers, mask_markers
 from carnet.data.notes import listed
 from carnet.data.panel import Form, Panel, by_tick
 from carnet.data.ragged import runs
+from carnet.data.time.clock import from_instants
 from carnet.errors import CarnetError
 
 MODEL = "CARNet"

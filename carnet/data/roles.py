@@ -10,7 +10,7 @@ import pandas as pd
 from carnet.data.notes import listed
 from carnet.data.panel import Columns, Panel
 from carnet.data.table import Table
-from carnet.data.times import find_time
+from carnet.data.time.finding import find_time
 from carnet.errors import CarnetError
 
 LONG = ("unique_id", "ds", "y")

@@ -10,7 +10,6 @@ import pandas as pd
 import pyarrow as pa
 
 from carnet.data.alignment import align, check_steps
-from carnet.data.clock import Clock, to_instants
 from carnet.data.grid import Slots, place, sparse_clock
 from carnet.data.keys import find_keys, id_names, read_keys
 from carnet.data.notes import listed
@@ -18,8 +17,9 @@ from carnet.data.panel import Columns, Form, Panel
 from carnet.data.ragged import runs
 from carnet.data.roles import check_distinct, flattened, labels_by_name, settled, time_labels
 from carnet.data.table import Table
-from carnet.data.times import read_time
-from carnet.data.zones import settle_zone
+from carnet.data.time.clock import Clock, to_instants
+from carnet.data.time.finding import read_time
+from carnet.data.time.zones import settle_zone
 from carnet.errors import CarnetError
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from carnet.data import Panel, backtest_frame, series_frame
-from carnet.data.steps import find_clock
+from carnet.data.time.steps import find_clock
 from carnet.errors import CarnetError
 from carnet.forecasting import metrics
 from carnet.forecasting.metrics import DECILES, Errors

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from carnet.data import Clock
-from carnet.data.clock import DAY, WEEK
+from carnet.data.time.clock import DAY, WEEK
 
 LONGEST_SEASON = 400  # steps; a longer one is read at a few distant rows and not as a whole
 LONGEST_WINDOW = 1200

@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from carnet.data.clock import to_instants
 from carnet.data.grid import place
 from carnet.data.table import as_table
-from carnet.data.zones import settle_zone
+from carnet.data.time.clock import to_instants
+from carnet.data.time.zones import settle_zone
 from carnet.errors import CarnetError
 from carnet.forecasting.settings import check_count
 from carnet.integrations.extras import needs

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from carnet.data import MARKERS, Clock
-from carnet.data.clock import DAY
+from carnet.data.time.clock import DAY
 from carnet.errors import CarnetError
 from carnet.forecasting.forecaster import Forecaster
 from carnet.forecasting.scaling import LIMIT, NEGLIGIBLE

@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from carnet.data.clock import Clock, to_instants
-from carnet.data.steps import find_clock
-from carnet.data.zones import localize, zone_of_name, zone_of_offsets
+from carnet.data.time.clock import Clock, to_instants
+from carnet.data.time.steps import find_clock
+from carnet.data.time.zones import localize, zone_of_name, zone_of_offsets
 from carnet.errors import CarnetError
 
 LONGEST = 100  # characters of a cell that patterns are tried on

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from carnet.data.limits import MAX_LINE, check_columns, is_hollow
+from carnet.data.files.limits import MAX_LINE, check_columns, is_hollow
 from carnet.data.notes import counted
 from carnet.data.text.headers import name_columns, read_header
 from carnet.data.text.layout import SAMPLE_ROWS, find_separator, kind_of, plain_columns, split

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from carnet.data import limits, read_series
+from carnet.data import read_series
+from carnet.data.files import limits
 from carnet.errors import CarnetError
 
 ROWS = "a,b\n" + "1.5,2.5\n" * 300

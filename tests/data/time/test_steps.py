@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from carnet.data.clock import Clock, to_instants
-from carnet.data.steps import find_clock
+from carnet.data.time.clock import Clock, to_instants
+from carnet.data.time.steps import find_clock
 
 
 def clock_of(index):

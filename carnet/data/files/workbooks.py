@@ -9,7 +9,7 @@ from zipfile import ZipFile
 import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook
 
-from carnet.data.limits import check_bytes, is_hollow
+from carnet.data.files.limits import check_bytes, is_hollow
 from carnet.data.notes import counted, listed
 from carnet.data.text.headers import name_columns, pick, read_header
 from carnet.data.text.layout import SAMPLE_ROWS

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from carnet.data.across import check_unnamed_parts, periods_in_rows, series_in_rows
-from carnet.data.formats import ARRAYS, read_cells
+from carnet.data.files.across import check_unnamed_parts, periods_in_rows, series_in_rows
+from carnet.data.files.formats import ARRAYS, read_cells
 from carnet.data.frames import to_panel
 from carnet.data.notes import counted
 from carnet.data.panel import Columns, Form, Panel
@@ -21,7 +21,7 @@ from carnet.data.text.delimited import Dialect
 from carnet.data.text.digits import parse_numbers
 from carnet.data.text.labels import time_header
 from carnet.data.text.numerals import Spelling
-from carnet.data.times import read_time, search_time
+from carnet.data.time.finding import read_time, search_time
 
 _ROLES = ("id_column", "time_column", "value_column", "known", "past", "absent")
 _FOOTER_ROWS = 10

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from carnet.data.clock import Clock
+from carnet.data.time.clock import Clock
 from carnet.errors import CarnetError
 
 # One zone for each widespread rule of summer time.

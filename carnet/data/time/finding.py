@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from carnet.data.clock import Clock
-from carnet.data.joining import find_parts, join_time
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Form
 from carnet.data.text.cells import as_numbers, column_cells, mostly, sample
@@ -18,6 +16,8 @@ from carnet.data.text.dates import MONTH_NAME, STAMP, TIME_OF_DAY, parse_text
 from carnet.data.text.digits import TIME_WORD, parse_numbers
 from carnet.data.text.labels import NUMBERED_STEP, time_header
 from carnet.data.text.numerals import NUMBER
+from carnet.data.time.clock import Clock
+from carnet.data.time.joining import find_parts, join_time
 from carnet.errors import CarnetError
 
 MAX_UNREADABLE = 0.01  # share of stamps, besides a footer, whose rows may be left out

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from carnet.data.clock import (
+from carnet.data.time.clock import (
     DAY,
     HOUR,
     MINUTE,

@@ -14,11 +14,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from carnet.data.limits import SMALL, check_bytes, check_columns
+from carnet.data.files.limits import SMALL, check_bytes, check_columns
+from carnet.data.files.workbooks import read_workbook
 from carnet.data.notes import listed
 from carnet.data.text.delimited import Dialect, read_text
 from carnet.data.text.headers import pick
-from carnet.data.workbooks import read_workbook
 from carnet.errors import CarnetError
 
 ARRAYS = (".npy", ".npz")

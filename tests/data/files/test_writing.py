@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from carnet.data import read_series, write_frame
-from carnet.data.writing import check_size
+from carnet.data.files.writing import check_size
 from carnet.errors import CarnetError
 
 INDEX = pd.date_range("2024-03-30", periods=40, freq="h", name="when")
