@@ -15,8 +15,8 @@ from carnet.cli.outputs import check_outputs
 from carnet.data import Panel
 from carnet.data.files.writing import check_size
 from carnet.errors import CarnetError
-from carnet.forecasting import digits
 from carnet.forecasting.predicting import Forecast
+from carnet.forecasting.presentation import digits
 from carnet.forecasting.uncertainty import Uncertainty
 from carnet.training import ranks
 from carnet.training.atomic import replacing
@@ -33,7 +33,7 @@ class Delivery:
         if self.out:
             data.check_format(self.out)
         if self.plot:
-            from carnet.forecasting import plots  # matplotlib is slow to import
+            from carnet.forecasting.presentation import plots  # matplotlib is slow to import
 
             plots.check_format(self.plot)
         elif self.series:
@@ -49,7 +49,7 @@ class Delivery:
         if targets is not None:
             panel = panel.select(np.flatnonzero(np.isin(panel.channels, targets)))
         if self.series:
-            from carnet.forecasting import plots
+            from carnet.forecasting.presentation import plots
 
             self.series = names(self.series, set(panel.channels).__contains__)
             plots.choose(panel, self.series)
@@ -67,7 +67,7 @@ class Delivery:
             self.write(data.forecast_frame, result.panel, result.mean, result.quantiles)
         finally:  # a pipe that closes early, as `head` does, should not cost the plot
             if self.plot:
-                from carnet.forecasting import plots
+                from carnet.forecasting.presentation import plots
 
                 self.draw(plots.draw_forecast(result, self.drawn, self.series))
 
@@ -102,7 +102,7 @@ class Delivery:
         report.say("Wrote", self.out)
 
     def draw(self, figure: Any) -> None:
-        from carnet.forecasting import plots
+        from carnet.forecasting.presentation import plots
 
         assert self.plot
         plots.save(figure, self.plot)

@@ -8,7 +8,7 @@ import numpy as np
 from carnet.data import Panel
 from carnet.data.notes import counted, listed
 from carnet.forecasting.fitting import Job
-from carnet.forecasting.reporting import Reporter, describe
+from carnet.forecasting.presentation.reporting import Reporter, describe
 from carnet.forecasting.state import State
 from carnet.training import ranks
 

@@ -10,7 +10,7 @@ import pandas as pd
 from carnet.data.notes import counted, listed
 from carnet.errors import CarnetError
 from carnet.forecasting.backtesting import Backtest
-from carnet.forecasting.reporting import compare, readable
+from carnet.forecasting.presentation.reporting import compare, readable
 
 _MOST_ROWS, _LONGEST_NAME = 20, 32
 _HEADINGS = {
@@ -35,7 +35,9 @@ def check(result: Backtest) -> list[str]:
         )
     notes = {
         f"Left {{}} out of the scores: {cause}.": unscored,
-        "No MASE or standardised error for {}: constant in the fit.": names[result.windows.unit == 0],
+        "No MASE or standardised error for {}: constant in the fit.": names[
+            result.windows.unit == 0
+        ],
     }
     return [text.format(listed(which)) for text, which in notes.items() if len(which)]
 

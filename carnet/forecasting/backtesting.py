@@ -65,7 +65,7 @@ class Backtest:
 
     def plot(self, series: Any = None) -> "Figure":
         """The latest windows of `series`, or of the largest, and the error at each step."""
-        from carnet.forecasting import plots  # matplotlib is slow to import
+        from carnet.forecasting.presentation import plots  # matplotlib is slow to import
 
         return plots.draw_backtest(self, series)
 

@@ -13,7 +13,7 @@ from carnet.errors import CarnetError
 from carnet.forecasting import backtesting, fitting, modelfile, placing, predicting, updating
 from carnet.forecasting.backtesting import Backtest
 from carnet.forecasting.baseline import Comparison
-from carnet.forecasting.reporting import Reporter, describe
+from carnet.forecasting.presentation.reporting import Reporter, describe
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import State
 from carnet.forecasting.uncertainty import USUAL_LEVEL, Numbers, Uncertainty
@@ -124,7 +124,7 @@ class Forecaster(Settings):
 
         `series` is one name or several. By default the largest are drawn.
         """
-        from carnet.forecasting import plots  # matplotlib is slow to import
+        from carnet.forecasting.presentation import plots  # matplotlib is slow to import
 
         asked = Uncertainty.of(level)
         return plots.draw_forecast(self.forecast(data, asked, future, start), asked, series)

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 
 from carnet import data
 from carnet.errors import CarnetError
-from carnet.forecasting import packing
+from carnet.forecasting import packing, predicting
+from carnet.forecasting.presentation.reporting import describe
 from carnet.forecasting.settings import NAMING, Settings
 from carnet.forecasting.state import State
 from carnet.training import tensorfile
@@ -72,6 +74,7 @@ def load(path: Path, backend: Any = "auto") -> tuple[Settings, State]:
         read = _read_version_1 if header["version"] == 1 else _read
         settings, state = read(header, arrays, backend)
         settings.check()
+        _rehearse(state)
     except Exception as error:  # whatever a header holds must end in a message
         cause = f": {str(error).rstrip('.')}" if isinstance(error, ValueError) else ""
         raise CarnetError(f"{damaged}{cause}. {mend}") from error
@@ -114,6 +117,15 @@ def _read_version_1(header: dict[str, Any], arrays: Arrays, backend: str) -> tup
     if header["has_targets"]:
         settings.targets = [recent.channels[each] for each in arrays["targets"]]
     return settings, packing.unpack_v1(header, arrays, recent, backend)
+
+
+def _rehearse(state: State) -> None:
+    """Forecast one series, which shows whether the parts of a file fit together."""
+    describe(state)
+    with suppress(CarnetError, ImportError):  # `predict` says these itself
+        panel = state.recent.select([np.argmax(state.roster.targeted)])
+        result = predicting.forecast(state, panel, [0.1])
+        data.forecast_frame(result.panel, result.mean, quantiles=result.quantiles)
 
 
 def _label(value: Any) -> Any:

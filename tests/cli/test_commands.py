@@ -186,7 +186,9 @@ def test_a_model_keeps_the_markers_it_was_fitted_with(carnet, table):
     model = Forecaster.load("model", "cpu")
     expected = model.predict(table.replace(-1, np.nan))
     assert model.predict(table).equals(expected)
-    np.testing.assert_allclose(read(carnet("predict model load.csv --device cpu")[1]), expected, 1e-6)
+    np.testing.assert_allclose(
+        read(carnet("predict model load.csv --device cpu")[1]), expected, 1e-6
+    )
 
 
 def test_fit_deletes_only_its_own_checkpoints(carnet, table):
@@ -204,7 +206,10 @@ def test_a_loop_of_links_is_one_line(carnet, table):
 
 @pytest.mark.parametrize("size", [0.2, 120])
 def test_val_size_is_a_share_or_a_count(carnet, table, size):
-    assert "validating on the last 120 rows" in carnet(f"forecast load.csv {TINY} --val-size {size}")[2]
+    assert (
+        "validating on the last 120 rows"
+        in carnet(f"forecast load.csv {TINY} --val-size {size}")[2]
+    )
 
 
 def test_names_and_paths_need_not_be_ascii_in_an_ascii_locale(table):

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from carnet.data import to_panel
-from carnet.forecasting import digits
 from carnet.forecasting.metrics import DECILES, usual_change
+from carnet.forecasting.presentation import digits
 
 
 @pytest.fixture(scope="module")

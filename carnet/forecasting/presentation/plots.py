@@ -15,9 +15,9 @@ from carnet.data import Panel
 from carnet.data.notes import listed
 from carnet.errors import CarnetError
 from carnet.forecasting.backtesting import Backtest
-from carnet.forecasting.lettering import lettering
 from carnet.forecasting.predicting import Forecast
-from carnet.forecasting.reporting import readable
+from carnet.forecasting.presentation.lettering import lettering
+from carnet.forecasting.presentation.reporting import readable
 from carnet.forecasting.uncertainty import Uncertainty
 from carnet.training.atomic import replacing
 

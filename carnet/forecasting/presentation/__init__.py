@@ -1,0 +1,1 @@
+"""What people read and see: reports, figures and rounded numbers."""
