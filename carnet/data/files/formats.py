@@ -4,6 +4,7 @@ import csv
 import os
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
@@ -78,9 +79,11 @@ def _unpack(file: IO[bytes], size: int, codec: str) -> bytes:
 
 def _read_parquet_folder(path: Path) -> pd.DataFrame:
     """The parts that Spark, Dask or pyarrow wrote, with a column for each key=value folder."""
-    parts = pyarrow.parquet.ParquetDataset(path)
-    if not parts.files:
-        raise CarnetError(f"{path} is a folder with no Parquet files. Give the name of a file.")
+    parts = None
+    with suppress(pa.ArrowInvalid):
+        parts = pyarrow.parquet.ParquetDataset(path)
+    if parts is None or not parts.files:
+        raise CarnetError(f"{path} is a folder, but not of Parquet parts. Give the name of a file.")
     size = sum(map(os.path.getsize, parts.files))
     _check_parquet([part.metadata for part in parts.fragments], size)
     return _as_frame(parts.read(use_pandas_metadata=True))

@@ -1,4 +1,4 @@
-"""How large a file may be. Each limit is checked before memory is spent on the file."""
+"""How large a file may be. Each limit is checked before a table is built."""
 
 import psutil
 

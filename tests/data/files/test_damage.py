@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from carnet.data import read_series
+from carnet.errors import CarnetError
 
 INDEX = pd.date_range("2024-01-01", periods=40, name="Date")
 CLEAN = pd.DataFrame(np.random.default_rng(0).uniform(100, 130, (40, 4)).round(2), INDEX, [*"abcd"])
@@ -34,6 +35,9 @@ def test_a_folder_of_parquet_parts(tmp_path):
     long.to_parquet(tmp_path / "sales", partition_cols=["shop"], index=False)
     (tmp_path / "sales" / "_SUCCESS").touch()
     assert read_series(tmp_path / "sales").to_dict("list") == CLEAN.to_dict("list")
+    (tmp_path / "a.csv").write_text(CSV)
+    with pytest.raises(CarnetError, match="is a folder"):
+        read_series(tmp_path)
 
 
 @pytest.mark.parametrize("lost", [*range(2, 7), *range(8, 39)])
