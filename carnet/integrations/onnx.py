@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
@@ -11,67 +11,55 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from carnet.data import MARKERS, Clock
-from carnet.data.time.clock import DAY
+from carnet.data import MARKERS, Clock, Covariate
+from carnet.data.time.clock import DAY, MONDAY
 from carnet.errors import CarnetError
+from carnet.forecasting.dense import Dense
 from carnet.forecasting.forecaster import Forecaster
-from carnet.forecasting.scaling import LIMIT, NEGLIGIBLE
-from carnet.forecasting.state import Model, State
+from carnet.forecasting.state import State
 from carnet.integrations.extras import needs
+from carnet.model.module import CARNet
 from carnet.training.atomic import replacing
 
 with needs("onnx"):
     import onnxscript  # noqa: F401  (torch exports with it)
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass, RemoveUnusedNodesPass
 
 OPSET = 18
 MAX_BYTES = 2_000_000_000  # of weights: a protobuf message holds 2 GiB
 
 
 class Graph(nn.Module):
-    """`predict` on windows [batch, lookback, channels], in operators that ONNX has.
+    """The forecaster's own pipeline on the host, with the reference CARNet in place of kernels."""
 
-    The networks run in float32, and all that touches the data's own units in float64.
-    """
-
-    def __init__(self, model: Model, missing: Sequence[str] = ()) -> None:
+    def __init__(self, state: State) -> None:
         super().__init__()
-        self.members = nn.ModuleList(deepcopy(member).cpu() for member in model.members)
-        self.shortest = model.lookbacks[0]
-        self.mean = nn.Buffer(torch.tensor(model.scaler.mean))
-        self.deviation = nn.Buffer(torch.tensor(model.scaler.deviation))
-        self.floor = nn.Buffer(torch.tensor(model.scaler.floor))
-        self.negative = nn.Buffer(torch.tensor(-NEGLIGIBLE * model.scaler.deviation))
-        own = [np.full(len(model.markers), pd.to_numeric(m, errors="coerce")) for m in missing]
-        markers = np.vstack([np.where(model.markers, MARKERS, np.nan).T, *own])
-        self.markers = nn.Buffer(torch.tensor(markers))
-        self.targets = nn.Buffer(torch.tensor(model.targets))
+        self.dense, self.covariates = deepcopy(Dense(state)).cpu(), _covariates(state)
+        for module in self.modules():
+            if isinstance(module, CARNet):
+                module.backend = "reference"
 
-    def forward(self, values: Tensor, phase: Tensor) -> Tensor:
-        seen = values.abs() < torch.inf
-        for marker in self.markers:
-            seen = seen & (values != marker)
-        filled = forward_fill(values.where(seen, torch.nan))
-        moves = self.deviation > 0
-        scaled = ((filled - self.mean) / self.deviation).clamp(-LIMIT, LIMIT)
-        x = scaled.where(moves & ~filled.isnan(), 0).float()
+    def forward(self, values: Tensor, phase: Tensor, *covariates: Tensor) -> Tensor:
+        filled = {}
+        for (role, columns), cells in zip(self.covariates.items(), covariates, strict=True):
+            seen = cells.abs() < torch.inf
+            for marker in MARKERS:
+                applies = [marker if marker in each.markers else np.nan for each in columns]
+                seen = seen & (cells != torch.tensor(applies, dtype=cells.dtype))
+            filled[role] = forward_fill(cells.where(seen, torch.nan))
+        return self.dense(values, phase, **filled)
 
-        members: Any = self.members
-        total: Any = sum(m.reference(x[:, -m.config.lookback :], phase, None) for m in members)
-        centre = self.mean.where(moves, filled[:, -1:])
-        forecast = (total / len(members)).double() * self.deviation + centre
-        observed = seen[:, -self.shortest :].any(1, keepdim=True)
-        lifted = (filled < self.negative).any(1, keepdim=True)
-        forecast = forecast.where(lifted, forecast.maximum(self.floor))
-        return forecast.where(observed, torch.nan).index_select(2, self.targets)
+
+def _covariates(state: State) -> dict[str, tuple[Covariate, ...]]:
+    roles = {"known": state.recent.known_columns, "past": state.recent.past_columns}
+    return {role: columns for role, columns in roles.items() if getattr(state.pipeline, role).width}
 
 
 def forward_fill(values: Tensor) -> Tensor:
-    """Carry values [batch, rows, channels] over NaN, twice as far in each pass."""
+    """Carry values [batch, rows, ...] over NaN, twice as far in each pass."""
     for power in range((values.shape[1] - 1).bit_length()):
         earlier = torch.cat([values[:, : 2**power], values[:, : -(2**power)]], 1)
         values = earlier.where(values.isnan(), values)
@@ -81,24 +69,35 @@ def forward_fill(values: Tensor) -> Tensor:
 def export(forecaster: Forecaster, path: str | PathLike[str]) -> None:
     """Write the file whole or not at all. docs/ecosystem.md describes it."""
     state = forecaster.state_
-    size = sum(weight.nbytes for member in state.model.members for weight in member.parameters())
+    size = sum(weight.nbytes for weight in state.pipeline.parameters())
     if size > MAX_BYTES:
         raise CarnetError(
             f"The model's weights take {size / 1e9:.1f} GB, and an ONNX file holds "
             f"{MAX_BYTES / 1e9:g}. Fit fewer channels or a shorter cycle."
         )
+    layout, recent = state.layout, state.recent
     # A batch of 1 would be traced as fixed.
-    values = torch.zeros(2, forecaster.lookback_, len(state.recent.channels), dtype=torch.float64)
+    inputs = {
+        "values": torch.zeros(2, layout.lookback, len(recent.channels), dtype=torch.float64),
+        "phase": torch.zeros(2, dtype=torch.int64),
+    }
+    for role, columns in _covariates(state).items():
+        rows = layout.lookback + layout.horizon * (role == "known")
+        series = len(getattr(recent, role).first)
+        inputs[role] = torch.zeros(2, rows, series, len(columns), dtype=torch.float64)
+    batch, *rest = [{0: "batch"}] * (len(inputs) - 1)
     with replacing(path) as temporary, _quiet():
         program: Any = torch.onnx.export(
-            Graph(state.model, state.recent.missing).eval(),
-            (values, torch.zeros(2, dtype=torch.int64)),
-            input_names=["values", "phase"],
+            Graph(state).eval(),
+            tuple(inputs.values()),
+            input_names=list(inputs),
             output_names=["forecast"],
-            dynamic_shapes=({0: "batch"}, {0: "batch"}),
+            dynamic_shapes=(batch, batch, tuple(rest)) if rest else (batch, batch),
             opset_version=OPSET,
+            optimize=False,  # it would take a guard such as `+ 1e-30` for `+ 0`, and drop it
             verbose=False,
         )
+        RemoveUnusedNodesPass()(program.model)
         NameFixPass()(program.model)  # a buffer and an operator may both be called "mean"
         ClearMetadataAndDocStringPass()(program.model)  # stack traces, with local paths
         program.model.metadata_props.update(metadata(state))
@@ -107,17 +106,19 @@ def export(forecaster: Forecaster, path: str | PathLike[str]) -> None:
 
 def metadata(state: State) -> dict[str, str]:
     """What a caller needs to build the inputs and read the output. Each value is JSON."""
-    model, channels = state.model, state.recent.channels
+    layout = state.layout
     clock, rule = _phase_rule(state.recent.clock)
     facts = {
-        "channels": channels,
-        "targets": [channels[each] for each in model.targets],
-        "lookback": model.lookbacks[-1],
-        "horizon": model.horizon,
-        "cycle": model.cycle,
+        "channels": state.recent.channels,
+        "targets": state.targets,
+        "lookback": layout.lookback,
+        "horizon": layout.horizon,
+        "cycle": layout.period,
         "clock": clock,
-        "phase": f"For the first step to be forecast: {rule}, modulo {model.cycle}.",
+        "phase": f"For the first step to be forecast: {rule}, modulo {layout.period}.",
     }
+    for role, columns in _covariates(state).items():
+        facts[role] = [{"name": each.name, "categories": each.categories} for each in columns]
     return {key: json.dumps(fact) for key, fact in facts.items()}
 
 
@@ -132,9 +133,13 @@ def _phase_rule(clock: Clock | None) -> tuple[dict[str, Any] | None, str]:
         start = replace(start, offset=0)
     stamp = start.stamps(np.zeros(1, np.int64))[0]
     origin = int(stamp) if clock.unit == "count" else stamp.isoformat()
-    fields = {"unit": clock.unit, "size": clock.size, "weekdays": clock.weekdays}
+    fields: dict[str, Any] = {"unit": clock.unit, "size": clock.size, "weekdays": clock.weekdays}
+    steps = f"whole steps of {clock.step}"
+    if clock.unit == "business hour":
+        origin = np.datetime_as_string(np.datetime64(MONDAY + clock.offset, "us"), "s")
+        fields["hours"], steps = clock.hours, f"open steps of {clock.step}"
     where = f" by the wall clock in {zone}" if zone else ""
-    rule = f"the number of whole steps of {clock.step} from {origin} to its time{where}"
+    rule = f"the number of {steps} from {origin} to its time{where}"
     return {**fields, "origin": origin, "timezone": zone}, rule
 
 
