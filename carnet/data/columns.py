@@ -41,6 +41,7 @@ def read_channels(
         label = frame.columns.difference(labels, sort=False)[0]
         cells = listed(dict.fromkeys(map(str, frame[label].dropna()[:100])))
         raise CarnetError(f"{str(label)!r} should hold numbers, but holds {cells}.")
+    values = _blanked(values, spelling, notes)
     names = [str(label) for label in labels.tolist()]
     ids = [i for i, name in enumerate(names) if name not in wanted and _is_id(name, values[:, i])]
     if 0 < len(ids) < len(names):
@@ -49,7 +50,7 @@ def read_channels(
     if not len(labels):
         found = f"among {listed(frame.columns)}" if frame.shape[1] else "besides the time"
         raise CarnetError(f"There is no column of numbers {found}. Give at least one to forecast.")
-    return _blanked(values, spelling, notes), labels
+    return values, labels
 
 
 def without_fillers(

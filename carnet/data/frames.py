@@ -117,7 +117,8 @@ def assemble(
         names = [f"{id_}/{name}" for id_ in rows.names for name in names] if several else rows.names
         check_distinct(names, len(set(names)), "series")
     elif like and form.kind == "array":
-        names, form = _in_order(names, like), replace(form, labels=None)
+        names = _in_order(names, like)
+        form = replace(form, labels=like.form.labels if like.form.ids is None else None)
     return Panel(
         _by_column(slots.spread(values, ABSENT)),
         tuple(names),

@@ -102,6 +102,8 @@ def to_frame(panel: Panel) -> pd.DataFrame:
         ).to_wide()
         if panel.columns.id not in ((), ("unique_id",)):
             frame.columns.name = "/".join(panel.columns.id)
+        elif form.labels is not None and form.ids is None:
+            frame.columns.name = form.labels.name
     for tracks, covariates in given:
         for covariate, data in zip(covariates, tracks.at(series, ticks).T, strict=False):
             plain = not covariate.boolean or not np.isin(data[~np.isnan(data)], (0, 1)).all()

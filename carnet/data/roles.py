@@ -83,7 +83,9 @@ def time_labels(
     names = columns.time
     if names == ("none",) and "none" not in named:
         return None
-    if frame.index.name is not None and names == (str(frame.index.name),) and names[0] not in named:
+    # `read_series` moves the time into the index, from wherever the same options found it.
+    indexed = isinstance(frame.index, pd.DatetimeIndex) or str(frame.index.name) in names
+    if names and indexed and named.keys().isdisjoint(names):
         return []
     labels = [named.get(name, _numbered(frame, name)) for name in names]
     if names and None not in labels:

@@ -101,7 +101,7 @@ class Profiler(nn.Module):
         size = pattern.abs().mean(0).square() + 1e-12
         spare = (repeats - 1).clamp(min=0)
         noise = (
-            spread.mean(0).square() * repeats / (spare + 0.01) / repeats.clamp(1, self.effective)
+            spread.mean(0).square() * repeats / (spare + 0.01) / repeats.clamp(1.0, self.effective)
         )
         evidence = spare * self.steps
         noise = (evidence * noise + size) / (evidence + 3)

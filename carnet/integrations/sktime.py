@@ -84,7 +84,10 @@ class CARNetForecaster(BaseForecaster):
         self._values, self._inputs = self._named(y, "y."), self._named(X, "X.")
         past = [f"X.{name}" for name in Columns.of(past=self.past).past]
         known = [name for name in self._inputs if name not in past]
-        settings |= {"known": known, "past": past, "value_column": list(self._values)}
+        roles = {"known": known, "past": past, "value_column": list(self._values)}
+        if self.recipe == "paper":  # it has no covariates, so X joins the channels that inform it
+            roles = {"past": [], "value_column": list(self._rows()), "targets": list(self._values)}
+        settings |= roles
         self.forecaster_ = Forecaster(**settings, time_column="time").fit(self._rows(), val_size)
 
     def _update(
@@ -179,8 +182,9 @@ class CARNetForecaster(BaseForecaster):
     @classmethod
     def get_test_params(cls, parameter_set: str = "default") -> list[dict[str, Any]]:
         """Models small enough for `check_estimator`, which fits some hundreds."""
-        small = {"d_model": 8, "epochs": 1, "batch_size": 64, "recipe": "paper", "device": "cpu"}
-        return [small, {**small, "cycle": 3, "lookback": 2, "backend": "reference"}]
+        small = {"d_model": 8, "epochs": 1, "device": "cpu"}
+        paper = {"recipe": "paper", "batch_size": 64, "cycle": 3, "lookback": 2}
+        return [small, {**small, **paper, "backend": "reference"}]
 
 
 def _foreign_step(index: pd.Index, cutoff: pd.Index, horizon: int) -> Any:

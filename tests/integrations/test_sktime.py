@@ -38,10 +38,16 @@ def test_x_holds_known_inputs_unless_past_names_them(load):
     plain = Forecaster(6, known="promo", past="south", epochs=1).fit(X[:-6].assign(y=y))
     steps = [1, 2, 3, 4, 5, 6]
     np.testing.assert_array_equal(wrapped.predict(steps, X=X[-6:]), plain.predict(future=X[-6:]).y)
-    on, off = (wrapped.predict(2, X=X[-5:-4].assign(promo=word)).item() for word in ("on", "off"))
+    on, off = (wrapped.predict([2], X=X[-5:-4].assign(promo=word)).item() for word in ("on", "off"))
     assert on > off + 2
     with pytest.raises(CarnetError, match=f"no value of 'promo' for {X.index[-4]}"):
         wrapped.predict([2, 3], X=X[-6:-4])
+
+
+def test_the_papers_model_reads_only_the_past_of_x(load, small):
+    wrapped = CARNetForecaster(6, **small).fit(load["north"][:-6], X=load[["south"]])
+    expected = Forecaster(6, targets="north", **small).fit(load[:-6]).predict()["north"]
+    np.testing.assert_array_equal(wrapped.predict(range(1, 7)), expected)
 
 
 @pytest.mark.parametrize("update_params", [False, True])
