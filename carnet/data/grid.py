@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from carnet.data.notes import counted
+from carnet.data.notes import counted, listed
 from carnet.data.ragged import Ragged
 from carnet.data.time.clock import DAY, HOUR, Clock, from_instants, to_months, to_wall
 from carnet.data.time.steps import MAX_OFF_GRID, find_clock
@@ -26,14 +26,22 @@ def place(
     calendar: bool,
     clock: Clock | None,
     notes: list[str],
+    *,
+    sparse: bool = False,
+    names: Sequence[str] | None = None,
 ) -> tuple[Clock, np.ndarray, np.ndarray]:
-    """The clock (found, unless given), each instant's tick, and which instants to keep."""
+    """The clock (found, unless given), each instant's tick, and which instants to keep.
+
+    `sparse` instants are known to skip steps. `names` are those of their series.
+    """
     if (instants[1:] > instants[:-1]).all():
         distinct, back = instants, np.arange(len(instants))
     else:
         back, distinct = pd.factorize(instants, sort=True)
     given = clock is not None
-    clock = clock or find_clock(distinct, timezone, calendar=calendar)
+    clock = clock or (_sparse_clock if sparse else find_clock)(
+        distinct, timezone, calendar=calendar
+    )
     ticks, on_grid = clock.locate(distinct)
     if not on_grid.all():
         off = np.flatnonzero(~on_grid)
@@ -43,15 +51,13 @@ def place(
         if run or len(off) > MAX_OFF_GRID * len(distinct):
             if given:
                 _check_step(clock, distinct)
+            whose = f" in {listed(names)}" if names else ""
+            hint = f" If steps are only left out{whose}, set absent to 'zero' or 'missing'."
             raise CarnetError(
                 f"{counted(len(off), 'timestamp')} of {len(distinct):,}, first {stamp}, "
                 f"fall off the {'model' if given else 'data'}'s regular grid of {clock.step}, "
                 f"which passes through {clock.stamps(ticks[off[:1]])[0]}. Resample the data to it."
-                + (
-                    ""
-                    if given
-                    else " If steps are only left out, set absent to 'zero' or 'missing'."
-                )
+                + ("" if given or sparse else hint)
             )
         notes.append(f"Left out {counted(len(off), 'timestamp')} between steps, first {stamp}.")
     if clock.slack:
@@ -59,7 +65,7 @@ def place(
     return clock, ticks[back], on_grid[back]
 
 
-def sparse_clock(distinct: np.ndarray, timezone: str | None, calendar: bool) -> Clock:
+def _sparse_clock(distinct: np.ndarray, timezone: str | None, *, calendar: bool) -> Clock:
     """The clock of stamps that are known to skip steps, so that their commonest gap may mislead."""
     clock = find_clock(distinct, timezone, calendar=calendar)
     by_chance = clock.unit == "business day" and len(distinct) < _FEWEST_DAYS

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from carnet.data.alignment import align, check_steps
-from carnet.data.grid import Slots, place, sparse_clock
+from carnet.data.grid import Slots, place
 from carnet.data.keys import find_keys, id_names, read_keys
 from carnet.data.notes import listed
 from carnet.data.panel import Columns, Form, Panel
@@ -145,9 +145,10 @@ def place_rows(
                 f"Matched the stamps of {listed(names[i] for i in moved)} with those of the other "
                 f"series in the same period of {clock.step}."
             )
-    if clock is None and rows.columns.absent:
-        clock = sparse_clock(np.unique(instants), zone, calendar)
-    clock, ticks, on_grid = place(instants, zone, calendar, clock, notes)
+    sparse = bool(rows.columns.absent)
+    clock, ticks, on_grid = place(
+        instants, zone, calendar, clock, notes, sparse=sparse, names=names
+    )
     if not on_grid.all() or _falls(series, ticks).any():
         kept = np.flatnonzero(on_grid)[np.lexsort((ticks[on_grid], series[on_grid]))]
         order, ticks, series = np.arange(len(ticks))[order][kept], ticks[kept], series[kept]

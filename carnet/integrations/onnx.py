@@ -25,8 +25,8 @@ from carnet.model.module import CARNet
 from carnet.training.atomic import replacing
 
 with needs("onnx"):
-    import onnxscript  # noqa: F401  (torch exports with it)
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass, RemoveUnusedNodesPass
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+    from onnxscript import optimizer
 
 OPSET = 18
 MAX_BYTES = 2_000_000_000  # of weights: a protobuf message holds 2 GiB
@@ -97,7 +97,8 @@ def export(forecaster: Forecaster, path: str | PathLike[str]) -> None:
             optimize=False,  # it would take a guard such as `+ 1e-30` for `+ 0`, and drop it
             verbose=False,
         )
-        RemoveUnusedNodesPass()(program.model)
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
         NameFixPass()(program.model)  # a buffer and an operator may both be called "mean"
         ClearMetadataAndDocStringPass()(program.model)  # stack traces, with local paths
         program.model.metadata_props.update(metadata(state))

@@ -125,6 +125,8 @@ def test_a_second_key_counts_even_if_one_series_needs_it():
 @pytest.mark.parametrize(("freq", "step"), [("D", "1 day"), ("W", "1 week"), ("MS", "1 month")])
 def test_the_step_of_one_rarely_sold_product(freq, step):
     frame = run("saffron", "2020", 60, freq).iloc[[0, 3, 6, 10, 17, 20, 31, 34, 45, 59]]
+    with pytest.raises(CarnetError, match=r"'saffron'.*absent"):
+        to_panel(frame.assign(y=2))
     panel = to_panel(frame, Columns.of(absent="zero"))
     assert (panel.clock.step, len(panel)) == (step, 60)
 
