@@ -8,6 +8,8 @@ from carnet.forecasting.settings import Settings
 if TYPE_CHECKING:
     import pandas as pd
 
+HORIZON = 48
+
 
 @expanded
 def demo(results: Results) -> None:
@@ -18,7 +20,7 @@ def demo(results: Results) -> None:
     results.level = results.level or [80]
     delivery = Delivery(results, [])
     report.say("Demo", "this data is synthetic: generated here, not measured anywhere")
-    forecaster = inputs.create(Settings(24, epochs=8))
+    forecaster = inputs.create(Settings(HORIZON, known=["sunshine", "open"], epochs=8))
     panel = inputs.to_panel(_synthetic(), forecaster, None)
     delivery.check(panel, None, forecaster.horizon, truth=False)
     delivery.forecast(forecaster.fit(panel).forecast(None, delivery.drawn))
@@ -26,18 +28,21 @@ def demo(results: Results) -> None:
 
 
 def _synthetic() -> "pd.DataFrame":
-    """Ten weeks of an office's hourly load, solar power and temperature."""
+    """Ten weeks of an office's hourly load and solar power, and two more days of what is known."""
     import numpy as np
     import pandas as pd
 
-    time = pd.date_range("2024-04-01", periods=10 * 168, freq="h", name="time")
-    noise = np.random.default_rng(0).normal(size=(4, len(time)))
-    weather = np.convolve(noise[3], 0.98 ** np.arange(200))[: len(time)] / 5
-    daylight = np.sin(np.pi * (time.hour.to_numpy() - 6) / 12)
-    occupied = (time.day_of_week < 5) * np.maximum(daylight + 0.3, 0)
+    time = pd.date_range("2024-04-04", periods=10 * 168 + HORIZON, freq="h", name="time")
+    random, hour = np.random.default_rng(0), time.hour.to_numpy()
+    noise, days = random.normal(size=(3, len(time))), len(time) // 24
+    drift = np.convolve(noise[2], 0.95 ** np.arange(100))[: len(time)] / 3
+    clear = random.uniform(0.15, 1, days).repeat(24)
+    sunshine = clear * np.maximum(np.sin(np.pi * (hour - 5) / 15), 0)
+    is_open = (time.day_of_week < 5) & (random.random(days) > 0.15).repeat(24)
+    at_work = is_open * np.exp(-(((hour - 13) / 5) ** 4))
     columns = {
-        "load": 40 + 35 * occupied + 2 * weather + 2 * noise[0],
-        "solar": np.maximum(daylight * (20 + 2 * weather + noise[1]), 0),
-        "temperature": 14 + 4 * np.roll(daylight, 3) + 1.5 * weather + 0.3 * noise[2],
+        "load, kW": (40 + 35 * at_work + 12 * sunshine) * (1 + 0.04 * drift + 0.04 * noise[0]),
+        "solar power, kW": 30 * sunshine * np.exp(0.12 * noise[1]),
     }
-    return pd.DataFrame(columns, time).round(2)
+    frame = pd.DataFrame(columns, time)[:-HORIZON].reindex(time)
+    return frame.assign(sunshine=sunshine, open=is_open).round(2)

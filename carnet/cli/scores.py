@@ -33,11 +33,10 @@ def check(result: Backtest) -> list[str]:
             f"Nothing can be scored: every target ({listed(names)}) has {cause}. Test other rows "
             "with --n-windows."
         )
+    constant = names[result.windows.unit == 0]
     notes = {
         f"Left {{}} out of the scores: {cause}.": unscored,
-        "No MASE or standardised error for {}: constant in the fit.": names[
-            result.windows.unit == 0
-        ],
+        "No MASE or standardised error for {}: constant in the fit.": constant,
     }
     return [text.format(listed(which)) for text, which in notes.items() if len(which)]
 

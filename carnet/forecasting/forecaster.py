@@ -255,7 +255,7 @@ class Forecaster(Settings):
         return to_panel(data, self.columns(), timezone=self.timezone, like=like, last=last)
 
     def _order(self, panel: Panel) -> np.ndarray:
-        """The positions of `panel`'s series, with the targets in the order in which they are named."""
+        """The positions of `panel`'s series, with the targets in the order given."""
         return np.argsort(panel.index_in(self.target_names() or panel.channels), kind="stable")
 
     def _train(

@@ -91,7 +91,7 @@ def test_backtest_scores_are_those_of_its_own_forecasts(carnet, table):
 
 def test_the_demo_says_that_it_is_synthetic_and_writes_no_file(carnet, table):
     status, out, err = carnet("demo")
-    assert (status, len(read(out)), os.listdir()) == (0, 24, ["load.csv"])
+    assert (status, len(read(out)), os.listdir()) == (0, 48, ["load.csv"])
     assert "synthetic" in err
     assert "day and week" in err
 

@@ -103,7 +103,7 @@ def outcome(source, path, seed):
 if __name__ == "__main__":
     seconds, sources, counts = float(sys.argv[1]), [*map(Path, sys.argv[2:])], Counter()
     signal.signal(signal.SIGPROF, lambda *_: 1 / 0)  # ends a case that would take for ever
-    with tempfile.TemporaryDirectory() as folder:
+    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder:
         while (began := time.process_time()) < seconds:
             seed = counts.total()
             signal.setitimer(signal.ITIMER_PROF, 5)
@@ -117,4 +117,5 @@ if __name__ == "__main__":
                 )
             if (took := time.process_time() - began) > 2:
                 print(f"seed {seed} took {took:.1f} s", flush=True)
-    print(dict(counts))
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    print(dict(counts), f"in {time.process_time():.0f} CPU seconds")

@@ -25,6 +25,11 @@ USUAL_SERIES, MOST_SERIES, MOST_INPUTS = 6, 50, 6
 _BACKTEST_STEPS = 340  # about what a figure's width resolves
 _DATA, _FORECAST, _INPUT, _FAINT = "#333333", "#0072b2", "#d55e00", "#888888"
 _SERIES_HEIGHT, _INPUT_HEIGHT = 1.7, 0.26  # inches
+_DATES: dict[str, Any] = {  # for ticks that are years, months, days, hours, minutes, seconds apart
+    "formats": ["%Y", "%b", "%a %d %b", "%H:%M", "%H:%M", "%S.%f"],
+    "zero_formats": ["", "%b %Y", "%a %d %b", "%a %d %b", "%H:%M", "%H:%M"],
+    "offset_formats": ["", "", "%Y", "%Y", "%d %b %Y", "%d %b %Y %H:%M"],
+}
 
 
 class _Figure(Figure):
@@ -195,7 +200,8 @@ def _dress(axes: Axes, times: np.ndarray, title: str | None = None) -> None:
         margin = (times[-1] - times[0]) / 100
         axes.set_xlim(times[0] - margin, times[-1] + margin)
     if times.dtype.kind == "M":
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(axes.xaxis.get_major_locator()))
+        formatter = dates.ConciseDateFormatter(axes.xaxis.get_major_locator(), **_DATES)
+        axes.xaxis.set_major_formatter(formatter)
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     if title is not None:
