@@ -49,10 +49,10 @@ class Trial(NamedTuple):
     def gradients(self) -> Iterator[str]:
         """The output and every gradient against the reference."""
         x, phase = (t.to(self.device) for t in random_batch(self.config, self.batch))
-        training = torch.tensor([1, 2], device=self.device)
-        for state in (
-            (training, None) if self.batch * x.shape[2] < tiles.CLASSES[0] else (training,)
-        ):
+        states: list[Tensor | None] = [torch.tensor([1, 2], device=self.device)]
+        if tiles.size_class(self.batch * self.config.channels) == 0:
+            states.append(None)  # evaluation differs in its pooling alone, so one class will do
+        for state in states:
             gaps = compare(self._model(), x, phase, self._dtype, state)
             yield from (f"the {each.name} is off" for each in gaps if not each.ok)
 

@@ -69,17 +69,22 @@ def _first_call(operation: "Operation", call: Call, signature: Hashable) -> str:
             fault = examine(operation, call)
             if fault is not None:  # otherwise a smaller call may still be checked
                 _by_variants[key] = fault
-            if fault and not _strict:
-                message = f"{fault} Its slower PyTorch twin takes over. Please report this."
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            if fault:
+                _report(fault, " Its slower PyTorch twin takes over.")
         if len(_by_signature) >= _SIGNATURES:
             _by_signature.clear()
         return _by_signature.setdefault(signature, _by_variants.get(key, ""))
 
 
+def _report(message: str, remedy: str = "") -> None:
+    if _strict:
+        raise CarnetError(message)
+    warnings.warn(f"{message}{remedy} Please report this.", RuntimeWarning, stacklevel=2)
+
+
 @torch.no_grad()
 def examine(operation: "Operation", call: Call) -> str | None:
-    """What is wrong with the kernels of `call`: "" if nothing, None if memory is too short."""
+    """What is wrong with the kernels of `call`: "" if nothing, None if they cannot be checked."""
     device = call.args[0].device
     try:
         with torch.autocast(device.type, enabled=False):
@@ -89,10 +94,14 @@ def examine(operation: "Operation", call: Call) -> str | None:
             fault = _vote(operation, trial, device if trial is call else _HOST)
     except torch.OutOfMemoryError:
         return None
-    except Exception as error:  # such as a compiler's
-        fault = f"failed its check with {error!r}"
-    if not fault:
-        return ""
+    except Exception as error:  # not the kernel's, and a twin that fails could not take over
+        _report(_sentence(operation, call, f"could not be checked: {error!r}"))
+        return None
+    return fault and _sentence(operation, call, fault)
+
+
+def _sentence(operation: "Operation", call: Call, fault: str) -> str:
+    device = call.args[0].device
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     versions = f"torch {torch.__version__}, CUDA {torch.version.cuda}"
     versions += f", Triton {triton.__version__}" if triton else ""
@@ -117,7 +126,13 @@ def _vote(operation: "Operation", call: Call, exact_on: torch.device) -> str:
 
 def _disagreement(operation: "Operation", call: Call, exact_on: torch.device) -> str:
     own = arguments.copied(call)
-    for written in outcomes(operation, call, own, own.of(operation.launcher), exact_on):
+    try:
+        result = own.of(operation.launcher)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # such as the compiler's
+        return f"it raised {error!r}"
+    for written in outcomes(operation, call, own, result, exact_on):
         if not (found := cell_gap(written, call.args[0].dtype)).ok:
             return f"{found.name} is off by {found.error:.3g}, where {found.allowed:.3g} is allowed"
     return ""

@@ -11,7 +11,7 @@ import carnet.kernels
 from carnet import CARNetConfig
 from carnet.kernels import core, dispatch, drawn, pool, product
 from carnet.kernels.checking.agreement import gap
-from carnet.kernels.language import kernel, tl
+from carnet.kernels.language import begin, kernel, tl
 from carnet.model import forward
 from carnet.model.config import MAX_WIDTH
 from carnet.model.parity import compare, random_batch, random_model
@@ -81,6 +81,7 @@ class TestTwins:
 
 @kernel
 def _activations(x, value, slope):
+    begin()
     at = tl.arange(0, 1024)
     tl.store(value + at, product.gelu(tl.load(x + at), tl.bfloat16))
     tl.store(slope + at, product.gelu_slope(tl.load(x + at), tl.bfloat16))
@@ -88,6 +89,7 @@ def _activations(x, value, slope):
 
 @kernel
 def _in_bf16(x, y, out):
+    begin()
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     a, b = tl.load(x + at).to(tl.bfloat16), tl.load(y + at)
     tl.store(out + at, tl.dot(a, b))

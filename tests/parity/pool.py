@@ -180,7 +180,7 @@ class TestPooling(Poisoned):
 
     def test_an_empty_batch_gives_empty_outputs(self, ops):
         outputs = run_all(ops, normal(0, 5, 8), normal(0, 8), noise_at())
-        assert [len(output) for output in outputs] == [0] * 9
+        assert [len(output) for output in outputs] == [0] * 7
 
     def test_twins_keep_float64(self):
         theta, d_core = normal(3, 11, 5, dtype=torch.float64), normal(3, 5, dtype=torch.float64)

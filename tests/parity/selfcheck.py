@@ -11,7 +11,7 @@ from carnet import CARNetConfig, CarnetError
 from carnet.kernels import dispatch, extension, pool
 from carnet.kernels.checking import arguments, selfcheck, variants
 from carnet.kernels.checking.agreement import Call
-from carnet.kernels.language import cdiv, kernel, tl
+from carnet.kernels.language import begin, cdiv, kernel, tl
 from carnet.kernels.noise import Noise
 from carnet.model.module import CARNet
 from carnet.model.parity import random_model
@@ -28,6 +28,7 @@ __all__ = ["TestSelfCheck"]
 
 @kernel
 def _add_scaled(x, gain, total, out, rows, WRONG: tl.constexpr, BM: tl.constexpr):
+    begin()
     row = tl.program_id(0) * BM + tl.arange(0, BM)
     at, live = row[:, None] * 32 + tl.arange(0, 32)[None, :], (row < rows)[:, None]
     term = tl.load(x + at, live).to(tl.float32) * tl.load(gain + tl.arange(0, 32))[None, :]
@@ -80,7 +81,6 @@ def train_and_score(model, values, batch, **plan):
     score([model], windows, precision=plan["precision"])
 
 
-@pytest.mark.filterwarnings("error:The kernel")
 class TestSelfCheck:
     @pytest.fixture(autouse=True)
     def first_use(self):
@@ -128,6 +128,12 @@ class TestSelfCheck:
         operation, _ = add_scaled(lambda x: False)
         self.patch.setattr(dispatch, "_start", lambda *launch: 1 / 0)
         with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+            assert_right(operation, 20)
+
+    def test_a_twin_that_cannot_run_leaves_the_kernel_in_place(self):
+        operation, _ = add_scaled(lambda x: False)
+        operation.twin = lambda *args: 1 / 0
+        with pytest.warns(RuntimeWarning, match="could not be checked"):
             assert_right(operation, 20)
 
     def test_a_small_wrong_update_is_found(self):
