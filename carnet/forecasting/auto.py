@@ -145,8 +145,7 @@ def fit(job: Job, checkpoint: Path | None, progress: Progress | None) -> Outcome
     course = _Course(job, checkpoint, progress)
     schedule = course.schedule()
     outcome = _select(course, schedule) if job.start is None else _carry_on(job)
-    kept = [each for each in outcome.candidates if each.kept]
-    epochs = [sizing.last_epochs(best_epoch(each.history), job.start is not None) for each in kept]
+    epochs = [sizing.last_epochs(best_epoch(each.history), job.start is not None) for each in outcome.candidates]
     schedule = replace(schedule, rate=schedule.rate * sizing.LAST_RATE)
     course.train("latest", epochs, course.lessons(0, sizing.LAST_RECENCY), schedule, None)
     return outcome._replace(roster=replace(outcome.roster, trained=job.panel.ends))
@@ -163,9 +162,7 @@ def _select(course: _Course, schedule: Schedule) -> Outcome:
             "members", [schedule.epochs] * len(members), lessons, schedule, validation
         )
         weights = _weigh([validation.forecast(each) for each in members], validation)
-    pipeline.adopt(
-        [m for m, w in zip(members, weights, strict=True) if w], [w for w in weights if w]
-    )
+    pipeline.adopt(members, weights)
     candidates = [
         Candidate(
             member.kind, history, min((e.val_mse for e in history), default=0.0), weight > 0, weight
@@ -188,7 +185,6 @@ def _weigh(forecasts: list[Tensor], validation: Validation) -> list[float]:
     losses = np.array([validation.scores(torch.lerp(*forecasts, each))[2] for each in shares])
     trust = np.exp(-(losses / (losses.min() + 1e-30) - 1).clip(0) / 0.003)
     share = round(float(shares @ trust / trust.sum()), 2)
-    share = float(round(share)) if abs(share - 0.5) > 0.42 else share
     return [1 - share, share]
 
 

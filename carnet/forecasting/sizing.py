@@ -17,7 +17,7 @@ from carnet.training.plan import Plan
 
 RECENCY, LAST_RECENCY = 0.5, 1.5
 LAST_RATE = 0.7
-RATE = 4e-3
+RATE = 3e-3
 WINDOWS = 256
 STEPS = 8
 COUNT = 30

@@ -1,0 +1,1 @@
+"""The forecaster on a folder of real tasks, beside its peers."""
