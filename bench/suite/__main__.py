@@ -44,11 +44,12 @@ def main(
     ablations: Annotated[bool, typer.Option(help="Also score parts of each model.")] = False,
     new_series: Annotated[bool, typer.Option(help="Also hold series out of the fit.")] = False,
     warm_start: Annotated[bool, typer.Option(help="Also go on from an earlier fit.")] = False,
-    peer: Annotated[str, typer.Option(help="The model of peers.csv to compare with.")] = "chronos-2",
+    peer: Annotated[
+        str, typer.Option(help="The model of peers.csv to compare with.")
+    ] = "chronos-2",
     seed: int = 2024,
     out: Path = RESULTS,
 ) -> None:
-    torch.set_num_threads(1)
     rows: list[studies.Row] = []
     for each in read_tasks(folder, task):
         with warnings.catch_warnings(action="ignore"):
@@ -57,7 +58,10 @@ def main(
             found += studies.ablations(each, forecaster) if ablations else ()
             found += studies.new_series(each, forecaster, seed) if new_series else ()
             found += studies.warm_start(each, seed) if warm_start else ()
-        print("{task}: loss {sql:.4f}, band {held_80:.0%}, fit {fit_cpu_s:.0f} s".format(**found[0]), flush=True)
+        print(
+            "{task}: loss {sql:.4f}, band {held_80:.0%}, fit {fit_cpu_s:.0f} s".format(**found[0]),
+            flush=True,
+        )
         rows += found
         pd.DataFrame(rows).round(4).to_csv(out, index=False)
     table = pd.DataFrame(rows)
@@ -68,4 +72,5 @@ def main(
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     typer.run(main)

@@ -21,7 +21,9 @@ _MANY = 20  # series, from which some are held out of the fit
 
 def fitted(task: Task, rows: pd.DataFrame, seed: int, **options: Any) -> tuple[Forecaster, float]:
     """A forecaster with no setting but the horizon and the covariates, and its CPU seconds."""
-    forecaster = Forecaster(task.horizon, known=task.known or None, past=task.past or None, seed=seed)
+    forecaster = Forecaster(
+        task.horizon, known=task.known or None, past=task.past or None, seed=seed
+    )
     started = time.process_time()
     return forecaster.fit(rows, **options), time.process_time() - started
 

@@ -145,7 +145,10 @@ def fit(job: Job, checkpoint: Path | None, progress: Progress | None) -> Outcome
     course = _Course(job, checkpoint, progress)
     schedule = course.schedule()
     outcome = _select(course, schedule) if job.start is None else _carry_on(job)
-    epochs = [sizing.last_epochs(best_epoch(each.history), job.start is not None) for each in outcome.candidates]
+    epochs = [
+        sizing.last_epochs(best_epoch(each.history), job.start is not None)
+        for each in outcome.candidates
+    ]
     schedule = replace(schedule, rate=schedule.rate * sizing.LAST_RATE)
     course.train("latest", epochs, course.lessons(0, sizing.LAST_RECENCY), schedule, None)
     return outcome._replace(roster=replace(outcome.roster, trained=job.panel.ends))

@@ -98,7 +98,7 @@ def choose_layout(
     seasons = _seasons(clock, cycle, only_cycle)
     near: list[Season] = []
     distant = []
-    for season in (each for each in seasons if each.steps < reach):
+    for season in (each for each in seasons if each.steps <= min(reach, rows - 1)):
         nested = not near or season.steps % near[-1].steps == 0
         slow = season.name == "year" and season.steps > 60
         if nested and season.steps <= LONGEST_SEASON and not slow:

@@ -1,0 +1,152 @@
+"""The default recipe's training, and a fitted model's life after it."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from carnet import CarnetError, Forecaster
+from carnet.data import to_panel
+from carnet.forecasting import fitting, learning, windows
+from carnet.forecasting.dense import Dense
+
+pytestmark = pytest.mark.filterwarnings("ignore:The baseline|New to the model|Absent from")
+SMALL = {"epochs": 2, "batch_size": 4}
+
+
+@pytest.fixture(scope="module")
+def rows():
+    random, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=220, name="day")
+    week = 1 + 0.3 * random.normal(size=(7, 48)).clip(-2, 2)[days.day_of_week]
+    level = 10 ** random.uniform(0, 3, 48) * np.exp(random.normal(0, 0.01, (220, 48)).cumsum(0))
+    return pd.DataFrame(level * week * random.normal(1, 0.05, (220, 48)), days).add_prefix("s")
+
+
+@pytest.fixture(scope="module")
+def model(rows):
+    return Forecaster(7, **SMALL).fit(rows.iloc[:180, :36])
+
+
+def loss(model, rows, names):
+    found = pd.concat(model.predict(rows[:end]) for end in range(199, 214, 7))[names]
+    return (found / rows.loc[found.index, names] - 1).abs().mean(axis=None)
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_resumed_fit_is_the_unbroken_one(model, rows, tmp_path, stop):
+    calls = []
+
+    def interrupt(*progress):
+        calls.append(progress)
+        if len(calls) > stop:
+            raise KeyboardInterrupt
+
+    panel = to_panel(rows.iloc[:180, :36])
+    with pytest.raises(KeyboardInterrupt):
+        fitting.fit(fitting.prepare(Forecaster(7, **SMALL), panel), tmp_path, interrupt)
+    with pytest.raises(CarnetError, match="other data or settings"):
+        Forecaster(7, **SMALL).fit(rows.iloc[1:180, :36], checkpoint=tmp_path)
+    resumed = []
+    state = fitting.fit(
+        fitting.prepare(Forecaster(7, **SMALL), panel), tmp_path, lambda *each: resumed.append(each)
+    )
+    assert resumed[0] == calls[-1]
+    assert Forecaster(7).adopt(state).predict(level=80).equals(model.predict(level=80))
+
+
+def test_members_are_chosen_without_the_held_out_rows_and_then_learn_them(rows, monkeypatch):
+    latest, example = {}, learning.Lessons.example
+
+    def watched(lessons, cutoffs, steps):
+        found = example(lessons, cutoffs, steps)
+        ticks = (cutoffs.origin.flatten() + steps[:, None])[found.weight > 0]
+        if lessons.sampler.rehearse:
+            latest[lessons.held] = max(latest.get(lessons.held, 0), int(ticks.max()))
+        return found
+
+    monkeypatch.setattr(learning.Lessons, "example", watched)
+    Forecaster(7, epochs=1, batch_size=32).fit(rows.to_numpy()[:100, :2], val_size=20)
+    assert latest == {20: 79, 0: 99}
+
+
+def test_a_forecast_reads_nothing_after_its_cutoff(model, rows):
+    state, origins = model.state_, np.full((1, 36), 150) + model.state_.recent.ends - 180
+    changed = rows.iloc[:180, :36].copy()
+    changed.iloc[150:] *= -3
+    first, second = (
+        windows.run(state.pipeline, to_panel(each), state.roster, origins, state.parallel)
+        for each in (rows.iloc[:180, :36], changed)
+    )
+    assert torch.equal(first.quantiles, second.quantiles)
+    assert torch.equal(first.floor, second.floor)
+
+
+def test_dropout_is_a_setting_that_acts(model, rows):
+    other = Forecaster(7, embedding_dropout=0.5, **SMALL).fit(rows.iloc[:180, :36])
+    assert other.history_[0]["val_loss"] == model.history_[0]["val_loss"]
+    assert other.history_[-1]["val_loss"] != model.history_[-1]["val_loss"]
+
+
+def test_new_series_are_forecast_about_as_well_as_fitted_ones(model, rows):
+    new = list(rows.columns[36:])
+    assert loss(model, rows[new], new) < 1.1 * loss(
+        Forecaster(7, **SMALL).fit(rows[:180]), rows, new
+    )
+
+
+def test_one_series_alone_gets_about_its_forecast_among_all(model, rows):
+    alone, among = (model.predict(each)["s3"] for each in (rows[["s3"]], rows.iloc[:, :36]))
+    assert alone.to_numpy() == pytest.approx(among.to_numpy(), rel=0.01)
+
+
+def test_a_warm_start_takes_new_series_and_few_steps(model, rows, monkeypatch):
+    steps, adam, names = [], learning.adam, list(rows.columns)
+    monkeypatch.setattr(learning, "adam", lambda *given: steps.append(adam(*given)))
+    cold = Forecaster(7, **SMALL).fit(rows[:198])
+    cold_steps, before = len(steps), model.predict(level=80)
+    warm = Forecaster(7, **SMALL).fit(rows[:198], start_from=model)
+    assert 0 < len(steps) - cold_steps < cold_steps / 3
+    assert loss(warm, rows, names) < 1.03 * loss(cold, rows, names)
+    assert model.predict(level=80).equals(before)
+
+
+def test_a_model_of_another_kind_is_no_start(model, rows, tiny):
+    with pytest.warns(UserWarning, match="Trained afresh, since the model .* another kind"):
+        tiny(7, epochs=1).fit(rows.iloc[:, :36], start_from=model)
+
+
+def test_an_update_forecasts_one_window_for_each_new_row(model, rows, monkeypatch):
+    counts, gather = [], windows.Pipeline.forward
+
+    def counting(pipeline, tracks, cutoffs, parallel):
+        counts.append(cutoffs.series.numel())
+        return gather(pipeline, tracks, cutoffs, parallel)
+
+    monkeypatch.setattr(windows.Pipeline, "forward", counting)
+    updated = copy.deepcopy(model).update(rows.iloc[180:183, :36])
+    assert sum(counts) == 3 * 36
+    assert not np.array_equal(
+        *(each.state_.roster.calibration.stretch for each in (model, updated))
+    )
+
+
+def test_recalibrating_changes_the_bands_alone_and_only_once(model, rows):
+    noisy = rows.iloc[:, :36].copy()
+    noisy.iloc[180:] *= np.random.default_rng(1).lognormal(0, 0.5, (40, 36))
+    renewed = copy.deepcopy(model).recalibrate(noisy)
+    before, after = model.predict(level=80), renewed.predict(level=80)
+    assert after["s0"].equals(before["s0"])
+    assert (after["s0-hi-80"] > before["s0-hi-80"]).all()
+    assert renewed.recalibrate(noisy).predict(level=80).equals(after)
+
+
+def test_the_dense_module_is_predict(model, rows):
+    data = rows.iloc[:, :36].copy()
+    data.iloc[-3, 0], data.iloc[-9, 1], data.iloc[-2, 2] = np.nan, 1e9, -9999
+    window = torch.tensor(data.to_numpy()[None, -model.lookback_ :])
+    with torch.no_grad():
+        found = Dense(model.state_)(window, torch.tensor(to_panel(data).ends[:1]))
+    with pytest.warns(UserWarning, match="as missing"):
+        np.testing.assert_allclose(found[0], model.predict(data), rtol=1e-5)
