@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from carnet.data import Panel
 from carnet.forecasting import sizing, updating
+from carnet.forecasting.covariates import Coding, find_leads
 from carnet.forecasting.job import Job, Outcome
 from carnet.forecasting.layout import Layout, choose_layout
 from carnet.forecasting.learning import Lessons, Progress, Schedule, Validation, best_epoch, train
@@ -23,7 +24,7 @@ from carnet.forecasting.members import CURVES, Networked, Seasonal, Sizes, horiz
 from carnet.forecasting.memory import check_training
 from carnet.forecasting.pipeline import Pipeline
 from carnet.forecasting.sampling import FEW, Sampler
-from carnet.forecasting.scaling import Coding, Scaler
+from carnet.forecasting.scaling import Scaler
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import Roster
 from carnet.training.parallel import Parallel
@@ -40,7 +41,10 @@ def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
     layout = choose_layout(panel.clock, panel.lengths, settings.horizon, cycle, **given)
     fitted = panel.known.cut(None, panel.ends)  # the future rows must not shape the model
     known = Coding.measure(fitted, panel.known_columns, bend=True)
-    pipeline = Pipeline(layout, known, Coding.measure(panel.past, panel.past_columns))
+    past = Coding.measure(panel.past, panel.past_columns)
+    if past.width:
+        layout = replace(layout, leads=find_leads(panel.before(panel.ends - held), past, layout))
+    pipeline = Pipeline(layout, known, past)
     sizes, count = (
         Sizes.of(pipeline.examiner, known.width, pipeline.past.width),
         len(panel.channels),
@@ -186,7 +190,7 @@ def _weigh(forecasts: list[Tensor], validation: Validation) -> list[float]:
     """
     shares = np.linspace(0, 1, 11)
     losses = np.array([validation.scores(torch.lerp(*forecasts, each))[2] for each in shares])
-    trust = np.exp(-(losses / (losses.min() + 1e-30) - 1).clip(0) / 0.003)
+    trust = np.exp(-(losses / (losses.min() + 1e-30) - 1).clip(0) / 0.008)
     share = round(float(shares @ trust / trust.sum()), 2)
     return [1 - share, share]
 

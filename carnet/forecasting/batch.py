@@ -106,12 +106,20 @@ def gather(tracks: Tracks, layout: Layout, cutoffs: Cutoffs, steps: Tensor) -> B
         lags = season.steps * (span(1, season.repeats + 1)[:, None, None] + steps // season.steps)
         distant.append(read(tracks.values, series, origin, torch.stack(around) - lags, bounds))
 
-    known = past = None
-    if tracks.known is not None:
-        rows = known_rows(layout, tracks.known.data.shape[1])
-        known = tracks.known.rows(series, origin, span(-rows, layout.horizon))
+    width = len(layout.leads) + (0 if tracks.known is None else tracks.known.data.shape[1])
+    offsets = span(-known_rows(layout, max(width, 1)), layout.horizon)
+    known = (
+        []
+        if tracks.known is None
+        else [tracks.known.rows(series, origin, offsets.clamp(min=-layout.lookback))]
+    )
+    past = None
     if tracks.past is not None:
         past = tracks.past.rows(series, origin, span(-min(PAST_ROWS, layout.lookback), 0))
+        for column, lag, persistence in layout.leads:
+            rows = tracks.past.rows(series, origin, (offsets - lag).clamp(-layout.lookback, -1))
+            left = persistence ** (offsets - lag + 1).clamp(min=0).float()[:, None]
+            known.append(torch.lerp(past.mean(1, keepdim=True), rows, left)[..., column, None])
     window, zero = (
         read(tracks.values, series, origin, span(-layout.window, 0), bounds),
         tracks.zero[series],
@@ -120,7 +128,7 @@ def gather(tracks: Tracks, layout: Layout, cutoffs: Cutoffs, steps: Tensor) -> B
     return Batch(
         window=window,
         distant=tuple(distant),
-        known=known,
+        known=torch.cat(known, 2) if len(known) > 1 else next(iter(known), None),
         past=past,
         zero=zero,
         floor=zero.masked_fill(lifted, -torch.inf),

@@ -65,7 +65,7 @@ class Calibration:
     def stretch(self) -> np.ndarray:
         """[bands, S]"""
         # Series err together, so many of them count for less than their number.
-        evidence = self.horizons.sum() / np.sqrt(max(np.count_nonzero(self.horizons), 1))
+        evidence = self.horizons.sum() / max(np.count_nonzero(self.horizons), 1) ** 0.75
         overall, by_band = _best(self.pooled.sum(0)[None]), _best(self.pooled)
         by_band = overall + (by_band - overall) * evidence / (evidence + 5 * POOLED_DOUBT)
         pooled = by_band * evidence / (evidence + POOLED_DOUBT)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from carnet.data import MARKERS
 from carnet.forecasting.batch import Cutoffs, Track, Tracks
+from carnet.forecasting.covariates import Coding
 from carnet.forecasting.pipeline import restore
-from carnet.forecasting.scaling import Coding, standardise, wild
+from carnet.forecasting.scaling import standardise, wild
 from carnet.forecasting.state import State
 
 

@@ -125,8 +125,6 @@ class Examiner(nn.Module):
         quick, slow = self.slopes(rest, seen)
         found.terms += [(quick * damped, 0.1), (slow * damped, 0.4)]
         growth = self._growth(found, (shape - bottom) * seen, seen)
-        for distant in batch.distant:
-            self._distant(found, distant, scale)
         self._calendar(found, batch)
         if batch.past is not None:
             found.by_window.append(_past_changes(batch.past))
@@ -135,6 +133,9 @@ class Examiner(nn.Module):
         reference = (prior.softmax(0) * anchors).sum(0)
         size = (reference - bottom).clamp(min=0)
         found.terms += [(size * (rate * damped).clamp(-1.5, 1.2).expm1(), 0.0) for rate in growth]
+        shown = len(found.terms)  # the rest would tell a network which day it is looking at
+        for distant in batch.distant:
+            found.terms += self._distant(distant, scale, sigma)
         drift = sum(share * term for term, share in found.terms if share)
         per_sigma = 1 / sigma
         anchors = (anchors - reference) * per_sigma
@@ -144,7 +145,7 @@ class Examiner(nn.Module):
         log_sigma, typical = sigma.log(), found.sizes[0][-1]
         places = torch.stack([reference, reference - bottom, highest - reference])
         sizes = torch.stack([*found.step_sizes, sigma.new_ones(()).expand_as(sigma)])
-        by_step = [squash(torch.cat([anchors, terms, reach, places]).clamp(-30, 30))]
+        by_step = [squash(torch.cat([anchors, terms[:shown], reach, places]).clamp(-30, 30))]
         by_step += [0.7 * ((sizes + 0.02 * sigma).log() - log_sigma), *found.by_step]
         by_window = [0.7 * (torch.cat(found.sizes) / (typical + 1e-4) + 0.02).log()]
         by_window += [torch.stack([floored, squash(bottom), squash(lowest), squash(highest)])]
@@ -276,7 +277,7 @@ class Examiner(nn.Module):
         found.by_window.append(squash(3 * rates))
         return rates[:2] / lag
 
-    def _distant(self, found: _Findings, distant: Seen, scale: Tensor) -> None:
+    def _distant(self, distant: Seen, scale: Tensor, sigma: Tensor) -> list[tuple[Tensor, float]]:
         """How the same rows of earlier years stood out from their neighbours and their past."""
         values, seen = distant
         around, before = (
@@ -285,14 +286,27 @@ class Examiner(nn.Module):
         )
         beside = seen[:, 0] * torch.maximum(seen[:, 1], seen[:, 2])
         broad = (2 * around + values[:, 0]) / 3 - before
-        changes = torch.stack([broad, values[:, 0] - around, values[:, 3] - around])
-        there = torch.stack([beside * seen[:, 4], beside, beside * seen[:, 3]])
-        changes = (changes / scale).clamp(-_CLIP, _CLIP) * there
+        own = values[:, 0]
+        changes = torch.stack([broad, own - before, own - around, values[:, 3] - around])
+        there = torch.stack([beside * seen[:, 4]] * 2 + [beside, beside * seen[:, 3]])
+        changes = (changes / scale).clamp(-4 * _CLIP, 4 * _CLIP) * there
         count = there.sum(1)
         means = changes.sum(1) / count.clamp(min=1)
-        agreed = changes.amin(1).clamp(min=0) + changes.amax(1).clamp(max=0)
-        found.terms += [(means[0], 0.2), *((each, 0.0) for each in (*means[1:], *agreed[:2]))]
-        found.by_step.append(count[:1] / 2)
+        changes = changes + (1 - there) * means[:, None]
+        # What every year showed, well above the noise, will probably come again.
+        agreed = (changes.amin(1).clamp(min=0) + changes.amax(1).clamp(max=0)) * (count - 1).clamp(
+            0, 1
+        )
+        agreed = agreed**3 / (agreed**2 + 9 * sigma**2)
+        means = squash(means / sigma) * sigma
+        return [
+            (means[0], 0.1),
+            (means[2], 0.0),
+            (means[3], 0.0),
+            (agreed[1], 0.7),
+            (agreed[2], 0.0),
+            (agreed[3], 0.0),
+        ]
 
     def _calendar(self, found: _Findings, batch: Batch) -> None:
         layout = self.layout

@@ -23,6 +23,14 @@ class Season(NamedTuple):
     exact: float  # its true length in steps
 
 
+class Lead(NamedTuple):
+    """A past input that runs ahead of the series, and so is known for some steps to come."""
+
+    column: int  # among the past inputs
+    lag: int
+    persistence: float  # the share of its distance from its mean that a step leaves
+
+
 @dataclass(frozen=True)
 class Layout:
     horizon: int
@@ -34,6 +42,7 @@ class Layout:
     waves: tuple[float, ...] = ()  # the periods of the calendar's sines, in steps
     day: int = 0  # steps in a day if the weekday is an input, or else 0
     week: int = 0
+    leads: tuple[Lead, ...] = ()
 
     @property
     def seasons(self) -> tuple[Season, ...]:

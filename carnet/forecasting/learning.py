@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from carnet.errors import CarnetError
-from carnet.forecasting.batch import Batch, Cutoffs, Tracks, gather, read
+from carnet.forecasting.batch import Batch, Cutoffs, Seen, Tracks, gather, read
 from carnet.forecasting.evidence import Evidence
+from carnet.forecasting.members import Training
 from carnet.forecasting.pipeline import Pipeline
 from carnet.forecasting.quantiles import pinball
 from carnet.forecasting.sampling import Sampler, draw_steps
@@ -26,10 +27,10 @@ from carnet.model.replay import Replayed
 from carnet.training.checkpoint import Checkpoint
 from carnet.training.flat import Flat
 from carnet.training.parallel import Parallel
-from carnet.training.trainer import Epoch
+from carnet.training.trainer import Epoch, borrowed, generator_of
 
 Progress = Callable[[str, int, int], None]
-DECAY = 0.1
+_DECAY = 0.1
 _WARM_UP = 20  # steps
 
 
@@ -71,8 +72,11 @@ class Lessons:
     held: int = 0
 
     @torch.no_grad()
-    def example(self, cutoffs: Cutoffs, steps: Tensor) -> Example:
-        batch = gather(self.tracks, self.pipeline.layout, cutoffs, steps)
+    def example(self, drawn: Tensor, steps: Tensor) -> Example:
+        cutoffs = Cutoffs(*drawn[:-2])
+        batch = _moved(
+            gather(self.tracks, self.pipeline.layout, cutoffs, steps), *drawn[-2:].flatten(1)
+        )
         series, origin = cutoffs.series.flatten(), cutoffs.origin.flatten()
         ahead = self.tracks.values.end[series] - self.held - origin
         truth, seen = read(
@@ -89,13 +93,25 @@ class Lessons:
         return torch.from_numpy(cutoffs), torch.from_numpy(steps)
 
 
+def _moved(batch: Batch, age: Tensor, level: Tensor) -> Batch:
+    """`batch` with the rows older than `age` at `level` per cent of their own.
+
+    Most data has too few changes of level to teach a network that they last.
+    """
+    values, seen = batch.window
+    ages = torch.arange(len(values), 0, -1, device=values.device).float()[:, None]
+    change = (ages - age.float()).clamp(0, 1) * seen * (level / 100 - 1)
+    bottom = batch.zero.clamp(min=-20).minimum(values.amin(0))
+    return batch._replace(window=Seen(values + change * (values - bottom), seen))
+
+
 class Validation:
     """A fixed sample of held-out windows, whose evidence is found once."""
 
     def __init__(self, lessons: Lessons, schedule: Schedule) -> None:
         device, self.knots = lessons.weights.device, lessons.pipeline.probabilities
         drawn = (each.to(device) for each in lessons.draw(schedule, schedule.checks, 0, 0))
-        self.examples = [lessons.example(Cutoffs(*c), s) for c, s in zip(*drawn, strict=True)]
+        self.examples = [lessons.example(c, s) for c, s in zip(*drawn, strict=True)]
         self.truth = torch.cat([each.truth for each in self.examples], 1)
         self.floor = torch.cat([each.batch.floor for each in self.examples])
         weight = torch.cat([each.weight for each in self.examples], 1)
@@ -174,15 +190,21 @@ class _Step:
         for buffer, drawn in zip((self.cutoffs, self.steps), self._draw(epoch), strict=True):
             buffer.copy_(drawn)
         self.cursor.zero_()
-        for _ in range(self.schedule.count):
-            self.replay()
+        with borrowed(generator := generator_of(self.device)):
+            generator.manual_seed(
+                int(np.random.default_rng([self.schedule.seed, epoch]).integers(2**63))
+            )
+            members = nn.ModuleList(learner.member for learner in self.learners).train()
+            for _ in range(self.schedule.count):
+                self.replay()
+            members.eval()
 
     @torch.no_grad()
     def _take(self) -> None:
         cutoffs, steps = (
             each.index_select(0, self.cursor)[0] for each in (self.cutoffs, self.steps)
         )
-        example = self.lessons.example(Cutoffs(*cutoffs), steps) if cutoffs.numel() else None
+        example = self.lessons.example(cutoffs, steps) if cutoffs.numel() else None
         for learner in self.learners:
             flat, moments = learner.flat, learner.moments
             if example is None:  # there are more ranks than samples
@@ -193,7 +215,7 @@ class _Step:
             gradient /= gradient.norm() + 1e-20  # no batch counts for more than another
             moments.step.add_(1)
             moments.rate.copy_(learner.rates.index_select(0, self.cursor)[0])
-            flat.weights.mul_(1 - DECAY * moments.rate)
+            flat.weights.mul_(1 - _DECAY * moments.rate)
             adam(flat.weights, gradient, moments, None, learner.average, 1 / self.schedule.count)
         self.cursor += 1
 
@@ -201,7 +223,7 @@ class _Step:
         batch, evidence, truth, weight = example
         flat, knots = learner.flat, self.lessons.pipeline.probabilities
         with torch.enable_grad():
-            quantiles = learner.member(batch, evidence, self.dtype)
+            quantiles = learner.member(batch, evidence, Training(self.dtype, self.own.start))
         error = truth - quantiles.maximum(batch.floor)
         # A quantile under the floor counts as on it, so that zero can be forecast outright.
         slope = -(error.sign() + (2 * knots - 1))

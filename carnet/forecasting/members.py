@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from carnet.forecasting.layout import Layout
 from carnet.forecasting.quantiles import KNOTS
 from carnet.forecasting.smoothing import constant
 from carnet.model.config import CARNetConfig
+from carnet.model.forward import Shard
 from carnet.model.module import CARNet
 from carnet.model.precision import autocast
 
@@ -49,6 +51,13 @@ class Sizes:
         return cls(*counts, 0 if batch.past is None else batch.past.numel())
 
 
+class Training(NamedTuple):
+    """What a training step tells a CARNet."""
+
+    dtype: torch.dtype
+    first: int  # this rank's first sample in the whole batch
+
+
 class Seasonal(nn.Module):
     """A small network, shared by all steps and series, that weighs the evidence's forecasts.
 
@@ -73,9 +82,7 @@ class Seasonal(nn.Module):
         self.outwards = constant((gap < knot) * 1.0 - (gap < _GAPS // 2))
         self.sides = constant([[-1.0], [1.0]])
 
-    def forward(
-        self, batch: Batch, evidence: Evidence, dtype: torch.dtype = torch.float32
-    ) -> Tensor:
+    def forward(self, batch: Batch, evidence: Evidence, training: Training | None = None) -> Tensor:
         return self.decode(evidence, 0.0, 0.0)
 
     def decode(self, evidence: Evidence, context: Tensor | float, lift: Tensor | float) -> Tensor:
@@ -118,9 +125,7 @@ class Networked(Seasonal):
             self.trunk.project.bias.zero_()
             self.context.weight.mul_(0.3)
 
-    def forward(
-        self, batch: Batch, evidence: Evidence, dtype: torch.dtype = torch.float32
-    ) -> Tensor:
+    def forward(self, batch: Batch, evidence: Evidence, training: Training | None = None) -> Tensor:
         config, samples = self.trunk.config, batch.position.shape
         rows = evidence.shape[-config.lookback :].clamp(-5, 5)
         facts, inputs = evidence.by_window, rows
@@ -132,8 +137,10 @@ class Networked(Seasonal):
         x = rows.unflatten(1, samples).transpose(0, 1).contiguous()
         # The table's last column serves every series that has none of its own.
         columns = batch.columns.clamp(max=config.channels - 1) % config.channels
-        with autocast(dtype, x.device):
-            tokens = self.trunk.tokens(x, batch.position[:, 0], add, columns)
+        # The fused trunk's draws follow a sample's place, so ranks draw what one process would.
+        shard = Shard(training.first) if training and self.trunk.backend == "fused" else None
+        with autocast(training.dtype if training else torch.float32, x.device):
+            tokens = self.trunk.tokens(x, batch.position[:, 0], add, columns, shard)
         tokens = tokens.flatten(0, 1).T.float()
         basis = self.basis[batch.steps]
         curves = basis @ apply(self.trunk.project, tokens).unflatten(0, (CURVES, -1))

@@ -11,13 +11,14 @@ from torch import nn
 from carnet.data import Panel, Ragged
 from carnet.forecasting.baseline import Baseline, Comparison
 from carnet.forecasting.calibration import GRID, Calibration
-from carnet.forecasting.layout import Layout, Season
+from carnet.forecasting.covariates import Coding
+from carnet.forecasting.layout import Layout, Lead, Season
 from carnet.forecasting.learning import CheckedEpoch
 from carnet.forecasting.members import Networked, Seasonal, Sizes
 from carnet.forecasting.paper import plain_pipeline
 from carnet.forecasting.pipeline import Pipeline
 from carnet.forecasting.plain import LEVELS
-from carnet.forecasting.scaling import WILD, Coding, Scaler
+from carnet.forecasting.scaling import WILD, Scaler
 from carnet.forecasting.state import Roster, State
 from carnet.model.config import CARNetConfig
 from carnet.model.module import CARNet
@@ -74,12 +75,7 @@ def unpack(header: dict[str, Any], arrays: Arrays, recent: Panel, backend: str) 
             _networks(members[0]["networks"], arrays, "members.0.networks", backend)
         )
     else:
-        seasons = {
-            name: tuple(Season(*each) for each in header["layout"][name])
-            for name in ("near", "distant")
-        }
-        layout = Layout(**header["layout"] | seasons | {"waves": tuple(header["layout"]["waves"])})
-        _check_layout(layout, arrays)
+        layout = _layout(header["layout"], arrays)
         pipeline = Pipeline(layout, part(Coding, "known"), part(Coding, "past"))
         built = [
             _member(each, pipeline, arrays, f"members.{i}", backend)
@@ -195,7 +191,10 @@ def _member(
     return seeded(lambda: Networked(sizes, config, pipeline.layout, backend), 0)
 
 
-def _check_layout(layout: Layout, arrays: Arrays) -> None:
+def _layout(claimed: dict[str, Any], arrays: Arrays) -> Layout:
+    kinds = {"near": Season, "distant": Season, "leads": Lead}
+    parts = {name: tuple(kind(*each) for each in claimed[name]) for name, kind in kinds.items()}
+    layout = Layout(**claimed | parts | {"waves": tuple(claimed["waves"])})
     sound = arrays["baseline.widths"].shape == (len(LEVELS), layout.horizon)
     sound &= 0 < layout.window <= max(2 * layout.lookback, 4) and layout.window < 2**20
     sound &= all(
@@ -203,6 +202,7 @@ def _check_layout(layout: Layout, arrays: Arrays) -> None:
     )
     if not sound or any(not 0 < each.repeats <= 3 for each in layout.distant):
         raise ValueError("its horizon, window and seasons do not fit together")
+    return layout
 
 
 def _checked(state: State) -> State:

@@ -11,13 +11,14 @@ from carnet.data import Panel, forward_fill
 from carnet.errors import CarnetError
 from carnet.forecasting import sizing, updating
 from carnet.forecasting.calibration import error_widths
+from carnet.forecasting.covariates import Coding
 from carnet.forecasting.job import Job, Outcome
 from carnet.forecasting.layout import Layout
 from carnet.forecasting.learning import Progress
 from carnet.forecasting.memory import check_training
 from carnet.forecasting.pipeline import Pipeline
 from carnet.forecasting.plain import LEVELS, Plain
-from carnet.forecasting.scaling import Coding, Scaler, standardise
+from carnet.forecasting.scaling import Scaler, standardise
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import check_plain
 from carnet.model.module import CARNet

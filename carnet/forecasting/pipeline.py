@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from carnet.data import Panel, Ragged
 from carnet.forecasting.batch import Cutoffs, Track, Tracks, gather
+from carnet.forecasting.covariates import Coding
 from carnet.forecasting.evidence import Examiner
 from carnet.forecasting.layout import Layout
 from carnet.forecasting.plain import Plain
 from carnet.forecasting.quantiles import KNOTS, mean_weights
-from carnet.forecasting.scaling import Coding, Scaler, standardise
+from carnet.forecasting.scaling import Scaler, standardise
 from carnet.forecasting.smoothing import constant
 from carnet.training.parallel import Parallel
 
@@ -31,7 +32,7 @@ class Pipeline(nn.Module):
         super().__init__()
         self.layout, self.known, self.past, self.plain = layout, known, past, plain
         self.knots = Plain.knots if plain else KNOTS
-        self.examiner: Any = None if plain else Examiner(layout, known.width)
+        self.examiner: Any = None if plain else Examiner(layout, known.width + len(layout.leads))
         self.members: Any = nn.ModuleList()
         self.weights: tuple[float, ...] = ()
         self.probabilities = constant(np.array(self.knots)[:, None, None])

@@ -9,7 +9,8 @@ from carnet.forecasting.layout import Layout
 
 FEW = 32  # series up to which every sample holds them all
 GROUP = 16  # series in a sample otherwise
-_SHORTENED, _SILENCED = 0.05, 0.02  # the shares of windows that rehearse new and silent series
+# The shares of windows that rehearse a new series, a silent one, and one that has changed its level.
+_SHORTENED, _SILENCED, _MOVED = 0.05, 0.03, 0.08
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Sampler:
         return (self.furthest - self.nearest + 1).clip(0) * self.scored
 
     def cutoffs(self, random: np.random.Generator, count: int, samples: int) -> np.ndarray:
-        """The fields of `Cutoffs` for `count` steps: int64 [count, 5, samples, group]."""
+        """For `count` steps, int64 [count, 7, samples, group]: the fields of `Cutoffs`, then how many
+        rows ago the level is to have changed, and the earlier level in per cent of the present.
+        """
         panel, choices, shape = self.panel, self.choices, (count, samples, self.group)
         leader = random.choice(len(choices), shape[:2], p=choices / choices.sum())
         share = 1 - stratified(random, count, samples) ** (1 / (1 + self.recency))
@@ -48,12 +51,16 @@ class Sampler:
             series[..., 0] = leader
         origin = panel.ends[series] - back[..., None]
         oldest, silent = np.full(shape, self.layout.lookback), np.zeros(shape, np.int64)
+        age, level = np.zeros(shape, np.int64), np.full(shape, 100)
         if self.rehearse:
-            kind, size = random.random((2, *shape))
-            rows = (min(self.layout.window, self.layout.lookback) ** size).astype(np.int64)
+            kind, size, change = random.random((3, *shape))
+            window = min(self.layout.window, self.layout.lookback)
+            rows = (window**size).astype(np.int64)
+            age = np.maximum(window / 24 * 12**size, 4).astype(np.int64)
+            level = np.where(abs(kind - 0.5) < _MOVED / 2, 10 * 40**change, 100).astype(np.int64)
             oldest = np.where(kind < _SHORTENED, rows + 1, oldest)
             silent = np.where(kind > 1 - _SILENCED, rows, silent)
-        return np.stack([series, origin, panel.positions(origin), oldest, silent], 1)
+        return np.stack([series, origin, panel.positions(origin), oldest, silent, age, level], 1)
 
 
 def stratified(random: np.random.Generator, count: int, parts: int) -> np.ndarray:

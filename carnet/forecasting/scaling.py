@@ -8,7 +8,6 @@ from torch import Tensor
 
 from carnet.data import Panel, find_markers, mask_markers
 from carnet.data.notes import counted, listed
-from carnet.data.panel import Covariate
 from carnet.data.ragged import Ragged
 from carnet.forecasting.quantiles import Array
 
@@ -17,8 +16,6 @@ NEGLIGIBLE = 0.01  # in deviations: how far below zero a reading may be and stil
 WILD = 30  # times a series' largest ordinary size, from which a lone value is a fault
 _LONE = 48  # rows, among which a third such value shows that they are real
 _STEADY = 4  # equal values that make a constant
-_BENT = -2
-_CATEGORIES = 24  # of a column, the most frequent get an input each
 
 
 @dataclass(frozen=True)
@@ -148,56 +145,3 @@ def _moments(values: np.ndarray, track: Ragged) -> tuple[np.ndarray, np.ndarray]
     mean = _reduce(np.add, unit, track) / count
     variance = _reduce(np.add, np.square(unit - mean[owner]) * seen, track) / count
     return low + span * mean, span * np.sqrt(variance)
-
-
-@dataclass(frozen=True)
-class Coding:
-    """How covariates become inputs [K]: numbers standardised, and a flag for each category."""
-
-    source: np.ndarray  # the column that each input is made from
-    category: np.ndarray  # the code that it flags, or -1 for a number and _BENT for its bend
-    mean: np.ndarray
-    deviation: np.ndarray
-
-    @classmethod
-    def measure(cls, track: Ragged, columns: tuple[Covariate, ...], bend: bool = False) -> "Coding":
-        """A column that never moved can teach nothing, and gets no input.
-
-        With `bend`, a measure such as a temperature gets a second one, which rises on both sides.
-        """
-        inputs = []
-        for source, column in enumerate(columns):
-            values = track.data[:, source]
-            values = values[np.isfinite(values)]
-            if not len(values) or values.min() == values.max():
-                continue
-            if column.categories is None:
-                low, high = np.quantile(values, [0.001, 0.999], method="nearest")
-                values = values.clip(low, high) if high > low else values
-                inputs.append((source, -1, values.mean(), max(values.std(), np.ptp(values) / 8)))
-                if bend and len(np.unique(values[:: 1 + len(values) // 10_000])) > 8:
-                    inputs.append((source, _BENT, *inputs[-1][2:]))
-                continue
-            shares = np.bincount(values.astype(int)) / len(values)
-            frequent = np.argsort(-shares, kind="stable")[1 : _CATEGORIES + 1]
-            inputs += [(source, code, shares[code], 0.4) for code in frequent if shares[code]]
-        source, category, mean, deviation = np.array(inputs, float).reshape(-1, 4).T.copy()
-        return cls(source.astype(np.int64), category, mean, deviation)
-
-    @classmethod
-    def none(cls) -> "Coding":
-        return cls.measure(Ragged.none(), ())
-
-    @property
-    def width(self) -> int:
-        return len(self.source)
-
-    def __call__(self, columns: Tensor) -> Tensor:
-        """[cells, K] float32 from the float64 `columns`. What is missing lies at its mean."""
-        source, category, mean, deviation = (
-            torch.tensor(array, device=columns.device) for array in vars(self).values()
-        )
-        values = columns.index_select(1, source)
-        values = torch.where(category < 0, values, (values == category).double())
-        values = ((values - mean) / deviation).float().nan_to_num(0.0).clamp(-8, 8)
-        return torch.where(category == _BENT, 2 * (1 + values * values).sqrt() - 2.7, values)

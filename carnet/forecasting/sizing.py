@@ -68,9 +68,9 @@ def choose_config(settings: Settings, width: int, **shape: int) -> CARNetConfig:
         d_ff=settings.d_ff or d_model,
         heads=heads,
         layers=settings.layers,
-        instance_norm=settings.instance_norm in (None, True)
-        if settings.recipe == "paper"
-        else False,
+        instance_norm=settings.recipe == "paper"
+        if settings.instance_norm is None
+        else settings.instance_norm,
         embedding_dropout=settings.embedding_dropout,
         dropout=settings.dropout,
     )

@@ -11,9 +11,10 @@ from carnet.data.notes import listed
 from carnet.errors import CarnetError
 from carnet.forecasting.baseline import Baseline, Comparison
 from carnet.forecasting.calibration import Calibration
+from carnet.forecasting.covariates import Coding
 from carnet.forecasting.layout import Layout
 from carnet.forecasting.pipeline import Pipeline
-from carnet.forecasting.scaling import Coding, Scaler
+from carnet.forecasting.scaling import Scaler
 from carnet.training.devices import check_unshared
 from carnet.training.parallel import Parallel
 from carnet.training.recipes import Candidate

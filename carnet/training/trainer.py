@@ -107,7 +107,7 @@ class Run:
         order = torch.from_numpy(random.permutation(len(self.step.windows)))
         self.step.begin(order, self.plan.rate(epoch))
         if not self.step.fused:
-            _generator(self.step.device).manual_seed(int(random.integers(2**63)))
+            generator_of(self.step.device).manual_seed(int(random.integers(2**63)))
         if self.stream:
             self.stream.wait_stream(torch.cuda.current_stream(self.step.device))
 
@@ -139,7 +139,7 @@ class Run:
             self.checkpoint.write(self._state(), [astuple(row) for row in self.history])
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "mps":
         return torch.mps._get_default_mps_generator()
     cuda = device.type == "cuda"
@@ -147,7 +147,7 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 @contextmanager
-def _borrowed(generator: torch.Generator) -> Iterator[None]:
+def borrowed(generator: torch.Generator) -> Iterator[None]:
     state = generator.get_state()
     try:
         yield
@@ -184,7 +184,7 @@ def finish(runs: Sequence[Run]) -> None:
     try:
         for group in [runs] if together else [[run] for run in runs]:
             bars = Progress(console=console, transient=True, disable=not shown)
-            with bars, _borrowed(_generator(group[0].step.device)):
+            with bars, borrowed(generator_of(group[0].step.device)):
                 _side_by_side(group, bars)
     finally:
         for run in runs:
