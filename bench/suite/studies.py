@@ -12,8 +12,8 @@ import torch
 
 from bench.suite.tasks import DECILES, Task
 from carnet import Forecaster
-from carnet.forecasting.calibration import Calibration
-from carnet.forecasting.members import Seasonal
+from carnet.forecasting.members.networks import Seasonal
+from carnet.forecasting.scoring.calibration import Calibration
 
 Row = dict[str, Any]
 _MANY = 20  # series, from which some are held out of the fit

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from carnet.data import MARKERS
-from carnet.forecasting.batch import Cutoffs, Track, Tracks
-from carnet.forecasting.covariates import Coding
+from carnet.forecasting.inputs.batch import Cutoffs, Track, Tracks
+from carnet.forecasting.inputs.covariates import Coding
+from carnet.forecasting.inputs.scaling import standardise, wild
 from carnet.forecasting.pipeline import restore
-from carnet.forecasting.scaling import standardise, wild
 from carnet.forecasting.state import State
 
 
@@ -33,6 +33,8 @@ class Dense(nn.Module):
         self.scaling = nn.Buffer(torch.tensor(np.stack([scaler.mean, scaler.unit, scaler.limit])))
         self.landmarks = nn.Buffer(torch.tensor(scaler.landmarks()))
         self.columns = nn.Buffer(torch.tensor(roster.columns))
+        groups = self.pipeline.groups(count)
+        self.order, self.group = nn.Buffer(torch.tensor(groups.ravel())), groups.shape[1]
         self.targets = nn.Buffer(torch.tensor(np.flatnonzero(roster.targeted)))
 
     def forward(
@@ -71,11 +73,10 @@ class Dense(nn.Module):
             *self.landmarks.repeat(1, samples),
             self.columns.repeat(samples),
         )
-        series = series.view(samples, count)
+        series = series.view(samples, count).index_select(1, self.order).view(-1, self.group)
+        position = position[:, None].expand(-1, self.order.shape[0]).reshape(-1, self.group)
         zero = series * 0
-        cutoffs = Cutoffs(series, zero + rows, zero + position[:, None], zero + rows, zero)
-        quantiles, floor = (
-            each.unflatten(-1, (samples, count)) for each in pipeline(tracks, cutoffs)
-        )
+        found = pipeline(tracks, Cutoffs(series, zero + rows, position, zero + rows, zero))
+        quantiles, floor = (each.unflatten(-1, (samples, -1))[..., :count] for each in found)
         forecast = pipeline.point(restore(quantiles, floor, mean, unit))
         return forecast.transpose(0, 1).index_select(2, self.targets)

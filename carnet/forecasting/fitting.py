@@ -7,12 +7,13 @@ import numpy as np
 from carnet.data import Panel
 from carnet.data.notes import listed
 from carnet.errors import CarnetError
-from carnet.forecasting import auto, paper, sizing, updating
-from carnet.forecasting.calibration import Calibration
+from carnet.forecasting import updating
 from carnet.forecasting.cycle import panel_cycle
-from carnet.forecasting.job import Job
-from carnet.forecasting.learning import Progress
-from carnet.forecasting.scaling import Scaler
+from carnet.forecasting.inputs.scaling import Scaler
+from carnet.forecasting.recipes import auto, paper, sizing
+from carnet.forecasting.recipes.job import Job
+from carnet.forecasting.recipes.learning import Progress
+from carnet.forecasting.scoring.calibration import Calibration
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import Roster, State, contents
 from carnet.training.devices import check_unshared, pick_device

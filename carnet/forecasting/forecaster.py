@@ -12,8 +12,8 @@ from carnet.data import Panel, append, forecast_frame, to_panel, with_future
 from carnet.errors import CarnetError
 from carnet.forecasting import backtesting, fitting, modelfile, placing, predicting, updating
 from carnet.forecasting.backtesting import Backtest
-from carnet.forecasting.baseline import Comparison
 from carnet.forecasting.presentation.reporting import Reporter, describe
+from carnet.forecasting.scoring.baseline import Comparison
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import State
 from carnet.forecasting.uncertainty import USUAL_LEVEL, Numbers, Uncertainty

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from carnet.data import Panel, Ragged
-from carnet.forecasting.baseline import Baseline, Comparison
-from carnet.forecasting.calibration import GRID, Calibration
-from carnet.forecasting.covariates import Coding
-from carnet.forecasting.layout import Layout, Lead, Season
-from carnet.forecasting.learning import CheckedEpoch
-from carnet.forecasting.members import Networked, Seasonal, Sizes
-from carnet.forecasting.paper import plain_pipeline
+from carnet.forecasting.inputs.covariates import Coding
+from carnet.forecasting.inputs.layout import Layout, Lead, Season
+from carnet.forecasting.inputs.scaling import WILD, Scaler
+from carnet.forecasting.members.networks import Networked, Seasonal, Sizes
+from carnet.forecasting.members.plain import LEVELS
 from carnet.forecasting.pipeline import Pipeline
-from carnet.forecasting.plain import LEVELS
-from carnet.forecasting.scaling import WILD, Scaler
+from carnet.forecasting.recipes.learning import CheckedEpoch
+from carnet.forecasting.recipes.paper import plain_pipeline
+from carnet.forecasting.scoring.baseline import Baseline, Comparison
+from carnet.forecasting.scoring.calibration import GRID, Calibration
 from carnet.forecasting.state import Roster, State
 from carnet.model.config import CARNetConfig
 from carnet.model.module import CARNet

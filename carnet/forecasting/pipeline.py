@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from carnet.data import Panel, Ragged
-from carnet.forecasting.batch import Cutoffs, Track, Tracks, gather
-from carnet.forecasting.covariates import Coding
-from carnet.forecasting.evidence import Examiner
-from carnet.forecasting.layout import Layout
-from carnet.forecasting.plain import Plain
-from carnet.forecasting.quantiles import KNOTS, mean_weights
-from carnet.forecasting.scaling import Scaler, standardise
-from carnet.forecasting.smoothing import constant
+from carnet.forecasting.inputs.batch import Cutoffs, Track, Tracks, gather
+from carnet.forecasting.inputs.covariates import Coding
+from carnet.forecasting.inputs.layout import Layout
+from carnet.forecasting.inputs.scaling import Scaler, standardise
+from carnet.forecasting.members.examiner import Examiner
+from carnet.forecasting.members.plain import Plain
+from carnet.forecasting.members.quantiles import KNOTS, mean_weights
+from carnet.forecasting.members.smoothing import constant
 from carnet.training.parallel import Parallel
 
+_CELLS = 2**13
 _TO_MEAN = mean_weights()
 
 
@@ -47,6 +48,16 @@ class Pipeline(nn.Module):
 
     def copy(self) -> "Pipeline":
         return deepcopy(self)
+
+    def groups(self, series: int) -> np.ndarray:
+        """Sets [G, c] of series that inform each other. The first fills up the last."""
+        count = 1 if self.plain else -(-series // self.most_windows)
+        return (np.arange(count * -(-series // count)) % series).reshape(count, -1)
+
+    @property
+    def most_windows(self) -> int:
+        """As many as keep their evidence in a CPU's cache."""
+        return max(_CELLS // max(self.layout.horizon, self.layout.window // 32), 32)
 
     def tracks(self, panel: Panel, scaler: Scaler, columns: np.ndarray) -> Tracks:
         """A clean `panel` on the device. `scaler` and `columns` are those of its series."""

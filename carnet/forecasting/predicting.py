@@ -10,13 +10,13 @@ from torch import Tensor
 from carnet.data import Panel, mask_markers
 from carnet.data.notes import counted, listed
 from carnet.errors import CarnetError
-from carnet.forecasting.calibration import stretched
+from carnet.forecasting.inputs.scaling import Scaler
+from carnet.forecasting.members.quantiles import interpolation
 from carnet.forecasting.memory import check_windows
 from carnet.forecasting.pipeline import Pipeline, restore
-from carnet.forecasting.quantiles import interpolation
-from carnet.forecasting.scaling import Scaler
+from carnet.forecasting.scoring.calibration import stretched
+from carnet.forecasting.scoring.windows import Windows, run
 from carnet.forecasting.state import Roster, State
-from carnet.forecasting.windows import Windows, run
 from carnet.training.parallel import Parallel
 
 Quantiles = dict[float, np.ndarray]

@@ -9,12 +9,12 @@ import torch
 from carnet.data import Panel
 from carnet.data.notes import listed
 from carnet.errors import CarnetError
-from carnet.forecasting.baseline import Baseline, Comparison
-from carnet.forecasting.calibration import Calibration
-from carnet.forecasting.covariates import Coding
-from carnet.forecasting.layout import Layout
+from carnet.forecasting.inputs.covariates import Coding
+from carnet.forecasting.inputs.layout import Layout
+from carnet.forecasting.inputs.scaling import Scaler
 from carnet.forecasting.pipeline import Pipeline
-from carnet.forecasting.scaling import Scaler
+from carnet.forecasting.scoring.baseline import Baseline, Comparison
+from carnet.forecasting.scoring.calibration import Calibration
 from carnet.training.devices import check_unshared
 from carnet.training.parallel import Parallel
 from carnet.training.recipes import Candidate

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from carnet.data import Panel
-from carnet.forecasting import baseline
-from carnet.forecasting.baseline import Baseline, Comparison
-from carnet.forecasting.layout import Layout
+from carnet.forecasting.inputs.layout import Layout
+from carnet.forecasting.members.quantiles import pinball
 from carnet.forecasting.pipeline import Pipeline
 from carnet.forecasting.predicting import in_units
-from carnet.forecasting.quantiles import pinball
+from carnet.forecasting.scoring import baseline
+from carnet.forecasting.scoring.baseline import Baseline, Comparison
+from carnet.forecasting.scoring.windows import Windows, run
 from carnet.forecasting.state import Roster, State
-from carnet.forecasting.windows import Windows, run
 from carnet.training.parallel import Parallel
 
 CELLS = 100_000  # that are scored, as far as whole windows allow

@@ -42,7 +42,9 @@ def sales():
     )
     table = index.to_frame(index=False)
     table["promotion"] = random.random(len(table)) < 0.25
-    level = 50 * (table.shop - 10) * (1 + table.promotion) * (1 + (table.day.dt.day_of_week == 5) / 2)
+    level = (
+        50 * (table.shop - 10) * (1 + table.promotion) * (1 + (table.day.dt.day_of_week == 5) / 2)
+    )
     return table.assign(units=random.poisson(level))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from carnet import Forecaster
 from carnet.data import to_panel
-from carnet.forecasting.baseline import Baseline
+from carnet.forecasting.scoring.baseline import Baseline
 
 pytestmark = pytest.mark.filterwarnings("ignore:The baseline")
 HOURS = pd.date_range("2024-01-01", periods=24 * 7 * 6, freq="h")

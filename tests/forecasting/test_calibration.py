@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from carnet.forecasting.calibration import Calibration, error_widths, stretched
-from carnet.forecasting.quantiles import KNOTS, interpolation, mean_weights
+from carnet.forecasting.members.quantiles import KNOTS, interpolation, mean_weights
+from carnet.forecasting.scoring.calibration import Calibration, error_widths, stretched
 
 NORMAL = np.array([NormalDist().inv_cdf(each) for each in KNOTS])
 

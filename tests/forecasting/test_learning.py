@@ -9,8 +9,10 @@ import torch
 
 from carnet import CarnetError, Forecaster
 from carnet.data import to_panel
-from carnet.forecasting import fitting, learning, windows
+from carnet.forecasting import fitting
 from carnet.forecasting.dense import Dense
+from carnet.forecasting.recipes import learning
+from carnet.forecasting.scoring import windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:The baseline|New to the model|Absent from")
 SMALL = {"epochs": 2, "batch_size": 4}
@@ -59,9 +61,9 @@ def test_a_resumed_fit_is_the_unbroken_one(model, rows, tmp_path, stop):
 def test_members_are_chosen_without_the_held_out_rows_and_then_learn_them(rows, monkeypatch):
     latest, example = {}, learning.Lessons.example
 
-    def watched(lessons, cutoffs, steps):
-        found = example(lessons, cutoffs, steps)
-        ticks = (cutoffs.origin.flatten() + steps[:, None])[found.weight > 0]
+    def watched(lessons, drawn, steps):
+        found = example(lessons, drawn, steps)
+        ticks = (drawn[1].flatten() + steps[:, None])[found.weight > 0]
         if lessons.sampler.rehearse:
             latest[lessons.held] = max(latest.get(lessons.held, 0), int(ticks.max()))
         return found
@@ -142,7 +144,9 @@ def test_recalibrating_changes_the_bands_alone_and_only_once(model, rows):
     assert renewed.recalibrate(noisy).predict(level=80).equals(after)
 
 
-def test_the_dense_module_is_predict(model, rows):
+@pytest.mark.parametrize("group", [100, 8])
+def test_the_dense_module_is_predict(model, rows, group, monkeypatch):
+    monkeypatch.setattr(windows.Pipeline, "most_windows", group)
     data = rows.iloc[:, :36].copy()
     data.iloc[-3, 0], data.iloc[-9, 1], data.iloc[-2, 2] = np.nan, 1e9, -9999
     window = torch.tensor(data.to_numpy()[None, -model.lookback_ :])

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from carnet.data import Columns, to_panel
-from carnet.forecasting.covariates import Coding
-from carnet.forecasting.scaling import Scaler
+from carnet.forecasting.inputs.covariates import Coding
+from carnet.forecasting.inputs.scaling import Scaler
 
 pytestmark = pytest.mark.filterwarnings("ignore:The baseline")
 

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from carnet.forecasting.batch import Batch, Cutoffs, Track, Tracks, gather
-from carnet.forecasting.evidence import Evidence, Examiner, squash
-from carnet.forecasting.layout import Layout
-from carnet.forecasting.quantiles import KNOTS
-from carnet.forecasting.smoothing import constant
+from carnet.forecasting.inputs.batch import Batch, Cutoffs, Track, Tracks, gather
+from carnet.forecasting.inputs.layout import Layout
+from carnet.forecasting.members.evidence import Evidence, squash
+from carnet.forecasting.members.examiner import Examiner, normalised_past
+from carnet.forecasting.members.quantiles import KNOTS
+from carnet.forecasting.members.smoothing import constant
 from carnet.model.config import CARNetConfig
 from carnet.model.forward import Shard
 from carnet.model.module import CARNet
@@ -130,8 +131,7 @@ class Networked(Seasonal):
         rows = evidence.shape[-config.lookback :].clamp(-5, 5)
         facts, inputs = evidence.by_window, rows
         if batch.past is not None:
-            past = batch.past - batch.past.mean(1, keepdim=True)
-            past = 0.3 * squash(past / (past.abs().mean(1, keepdim=True) + 0.02)).flatten(1).T
+            past = 0.3 * squash(normalised_past(batch.past)).flatten(1).T
             facts, inputs = torch.cat([facts, past]), torch.cat([rows, past])
         add = self.facts(facts.T).unflatten(0, samples)
         x = rows.unflatten(1, samples).transpose(0, 1).contiguous()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from carnet.forecasting.layout import NEIGHBOURS, Layout
+from carnet.forecasting.inputs.layout import NEIGHBOURS, Layout
 
 COVARIATE_CELLS = 3400  # the most rows x columns of known inputs in one window
 PAST_ROWS = 48  # of the inputs that have no known future

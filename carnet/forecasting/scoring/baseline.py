@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from carnet.data import Panel
-from carnet.forecasting.calibration import error_widths
-from carnet.forecasting.layout import Layout, calendar_seasons
-from carnet.forecasting.plain import LEVELS, Plain
-from carnet.forecasting.quantiles import interpolation
+from carnet.forecasting.inputs.layout import Layout, calendar_seasons
+from carnet.forecasting.members.plain import LEVELS, Plain
+from carnet.forecasting.members.quantiles import interpolation
+from carnet.forecasting.scoring.calibration import error_widths
 
 _REPEATS = 4
 

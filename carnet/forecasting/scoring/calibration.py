@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from carnet.forecasting.quantiles import pinball
+from carnet.forecasting.members.quantiles import pinball
 
 GRID = np.arange(-7, 12) * 0.2  # logarithms of the stretches
 POOLED_DOUBT, OWN_DOUBT = 4.0, 30.0  # in horizons of errors: with so many, half is believed

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from carnet.data import Panel
-from carnet.forecasting.layout import Layout
+from carnet.forecasting.inputs.layout import Layout
 
 FEW = 32  # series up to which every sample holds them all
 GROUP = 16  # series in a sample otherwise
-# The shares of windows that rehearse a new series, a silent one, and one that has changed its level.
+# The shares of windows that rehearse a new series, a silent one, and a change of level.
 _SHORTENED, _SILENCED, _MOVED = 0.05, 0.03, 0.08
 
 
@@ -35,8 +35,9 @@ class Sampler:
         return (self.furthest - self.nearest + 1).clip(0) * self.scored
 
     def cutoffs(self, random: np.random.Generator, count: int, samples: int) -> np.ndarray:
-        """For `count` steps, int64 [count, 7, samples, group]: the fields of `Cutoffs`, then how many
-        rows ago the level is to have changed, and the earlier level in per cent of the present.
+        """For `count` steps, int64 [count, 7, samples, group]: the fields of `Cutoffs`, and two more.
+
+        Those are how many rows ago the level is to have changed, and from what per cent of itself.
         """
         panel, choices, shape = self.panel, self.choices, (count, samples, self.group)
         leader = random.choice(len(choices), shape[:2], p=choices / choices.sum())

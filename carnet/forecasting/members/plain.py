@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from carnet.forecasting.batch import Batch, Seen, silent_rows
-from carnet.forecasting.smoothing import constant
+from carnet.forecasting.inputs.batch import Batch, Seen, silent_rows
+from carnet.forecasting.members.smoothing import constant
 from carnet.model.forward import Shard
 from carnet.model.module import CARNet
 from carnet.model.reference import standardise

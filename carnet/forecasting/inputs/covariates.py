@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from carnet.data import Covariate, Panel, Ragged
-from carnet.forecasting.layout import Layout, Lead
+from carnet.forecasting.inputs.layout import Layout, Lead
 
 _NUMBER, _BENT = -1, -2
 _CATEGORIES = 24  # of a column, the most frequent get an input each

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from carnet.data import Panel
-from carnet.forecasting.baseline import Baseline, Comparison
-from carnet.forecasting.layout import Layout
+from carnet.forecasting.inputs.layout import Layout
 from carnet.forecasting.pipeline import Pipeline
+from carnet.forecasting.scoring.baseline import Baseline, Comparison
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import Roster, State
 from carnet.training.parallel import Parallel

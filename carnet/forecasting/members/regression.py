@@ -1,22 +1,15 @@
 """What the known inputs say about each window: a ridge regression within it, and their changes."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
-from carnet.forecasting.batch import known_rows
-from carnet.forecasting.layout import Layout
-from carnet.forecasting.smoothing import constant, fading
+from carnet.forecasting.inputs.batch import Batch, known_rows
+from carnet.forecasting.inputs.layout import Layout
+from carnet.forecasting.members.evidence import Findings, Term
+from carnet.forecasting.members.smoothing import constant, fading
 
-RIDGE = 4.0  # in rows of evidence against any effect
+_RIDGE = 4.0  # in rows of evidence against any effect
 _ITERATIONS = 6
-
-
-class Effect(NamedTuple):
-    past: Tensor  # [T, N]
-    future: Tensor  # [horizon, N]
-    explained: Tensor  # [N], the share of the window's changes
 
 
 class Regression(nn.Module):
@@ -24,16 +17,22 @@ class Regression(nn.Module):
 
     def __init__(self, layout: Layout, width: int) -> None:
         super().__init__()
-        self.window, self.rows, self.width = layout.window, known_rows(layout, width), width
+        self.window, self.rows, self.horizon = (
+            layout.window,
+            known_rows(layout, width),
+            layout.horizon,
+        )
         self.season = layout.near[0].steps if layout.near else 1
         self.lag = self.season if 3 * self.season <= self.rows else 1
         weights = fading(self.rows - self.lag, [self.rows])[0]
         self.root = constant((weights / weights.max())[:, None] ** 0.5)
-        self.horizon = layout.horizon
+        self.recent = constant(fading(self.window, [(self.window / 3) ** (1 / 3)])[0])
 
-    def forward(self, known: Tensor, values: Tensor, seen: Tensor) -> Effect:
-        rows, lag = self.rows, self.lag
-        values, seen = values[-rows:], seen[-rows:]
+    def forward(self, found: Findings, batch: Batch, shape: Tensor) -> tuple[Tensor, Tensor]:
+        """`shape` [T, N] without the inputs' effect, and their effect [S, N] to come."""
+        rows, lag, known = self.rows, self.lag, batch.known
+        assert known is not None
+        values, seen = shape[-rows:], batch.window.seen[-rows:]
         weight = seen[lag:] * seen[:-lag] * self.root
         change = ((values[lag:] - values[:-lag]) * weight).T.contiguous()[:, None]
         inputs = (known[:, lag:rows] - known[:, : rows - lag]).mul_(
@@ -45,15 +44,22 @@ class Regression(nn.Module):
         power = (gram * identity).sum(1)
         # An input that hardly moved in the window says nothing about a large move to come.
         reach = (known[:, rows:] - known[:, rows - 1 : rows]).square().mean(1)
-        penalty = RIDGE * (power / (count + 1) + 0.05 * reach) + 0.01 * power + 1e-6
+        penalty = _RIDGE * (power / (count + 1) + 0.05 * reach) + 0.01 * power + 1e-6
         slopes = _solve(gram + identity * penalty[:, None], moment, power + penalty)
         effect = (slopes[:, None] @ known.mT)[:, 0].T
         effect = effect - effect[:rows].mean(0)
         explained = (slopes * moment).sum(1) / (change.square().sum((1, 2)) + 1e-6)
-        past = nn.functional.pad(effect[:rows], (0, 0, self.window - rows, 0))
-        return Effect(past.contiguous(), effect[rows:].contiguous(), explained)
+        past = nn.functional.pad(effect[:rows], (0, 0, self.window - rows, 0)).contiguous()
+        future = effect[rows:].contiguous()[batch.steps]
+        found.by_window.append(explained[None])
+        found.by_step.append(self._changes(known, batch.steps))
+        found.terms.append(Term(future - self.recent @ past))
+        if self.season > 1:
+            usual = past.unflatten(0, (-1, self.season))[-4:].mean(0)
+            found.terms.append(Term(future - usual[batch.steps % self.season]))
+        return (shape - past) * batch.window.seen, future
 
-    def features(self, known: Tensor, steps: Tensor) -> Tensor:
+    def _changes(self, known: Tensor, steps: Tensor) -> Tensor:
         """[4 K, S, N]: each step's inputs, and how they differ from earlier and nearby rows."""
         rows, season = self.rows, self.season
         row = torch.arange(rows + self.horizon, device=steps.device)

@@ -15,16 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from carnet.data import Panel
-from carnet.forecasting import sizing, updating
-from carnet.forecasting.covariates import Coding, find_leads
-from carnet.forecasting.job import Job, Outcome
-from carnet.forecasting.layout import Layout, choose_layout
-from carnet.forecasting.learning import Lessons, Progress, Schedule, Validation, best_epoch, train
-from carnet.forecasting.members import CURVES, Networked, Seasonal, Sizes, horizon_basis
+from carnet.forecasting import updating
+from carnet.forecasting.inputs.covariates import Coding, find_leads
+from carnet.forecasting.inputs.layout import Layout, choose_layout
+from carnet.forecasting.inputs.scaling import Scaler
+from carnet.forecasting.members.networks import CURVES, Networked, Seasonal, Sizes, horizon_basis
 from carnet.forecasting.memory import check_training
 from carnet.forecasting.pipeline import Pipeline
-from carnet.forecasting.sampling import FEW, Sampler
-from carnet.forecasting.scaling import Scaler
+from carnet.forecasting.recipes import sizing
+from carnet.forecasting.recipes.job import Job, Outcome
+from carnet.forecasting.recipes.learning import Progress, best_epoch, train
+from carnet.forecasting.recipes.lessons import Lessons, Schedule, Validation
+from carnet.forecasting.recipes.sampling import FEW, Sampler
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import Roster
 from carnet.training.parallel import Parallel

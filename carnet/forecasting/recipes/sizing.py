@@ -9,8 +9,8 @@ from numbers import Real
 import numpy as np
 
 from carnet.errors import CarnetError
-from carnet.forecasting.layout import Layout
-from carnet.forecasting.learning import Schedule
+from carnet.forecasting.inputs.layout import Layout
+from carnet.forecasting.recipes.lessons import Schedule
 from carnet.forecasting.settings import Settings, check_count
 from carnet.model.config import CARNetConfig
 from carnet.training.plan import Plan

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from carnet.data import Panel
-from carnet.forecasting.batch import Cutoffs
-from carnet.forecasting.calibration import Calibration
+from carnet.forecasting.inputs.batch import Cutoffs
+from carnet.forecasting.inputs.scaling import standardise
 from carnet.forecasting.pipeline import Pipeline
-from carnet.forecasting.scaling import standardise
+from carnet.forecasting.scoring.calibration import Calibration
 from carnet.forecasting.state import Roster
 from carnet.model.precision import autocast
 from carnet.training import ranks
 from carnet.training.parallel import Parallel
 
-_CELLS = 2**13  # steps of windows in a piece: few enough for a CPU's cache
 _GPU_PIECES = 32
 
 
@@ -53,30 +52,28 @@ class Windows(NamedTuple):
 def run(
     pipeline: Pipeline, panel: Panel, roster: Roster, origins: np.ndarray, parallel: Parallel
 ) -> Windows:
-    """Forecast each series of the clean `panel` from its `origins` [W, S].
-
-    Many series are cut into groups that inform each other, the same on any device and ranks.
-    """
+    """Forecast each series of the clean `panel` from its `origins` [W, S]."""
     layout, device, (count, series) = pipeline.layout, pipeline.device, origins.shape
     tracks = pipeline.tracks(panel, roster.scaler, roster.columns)
-    most = max(_CELLS // max(layout.horizon, layout.window // 32), 32)
-    groups = 1 if pipeline.plain else -(-series // most)
-    bounds = np.linspace(0, series, groups + 1).astype(int)
-    samples = max(most * (_GPU_PIECES if device.type == "cuda" else 1) * groups // series, 1)
+    groups = pipeline.groups(series)
+    size = groups.shape[1]
+    samples = max(pipeline.most_windows * (_GPU_PIECES if device.type == "cuda" else 1) // size, 1)
     pieces = [
-        (slice(first, first + samples), slice(*bounds[group : group + 2]))
+        (slice(first, first + samples), slice(start, start + size))
         for first in range(0, count, samples)
-        for group in range(groups)
+        for start in range(0, groups.size, size)
     ]
     within = pipeline.plain and parallel.by_channel  # its ranks work on each piece together
     shared = parallel.count > 1 and not within
     oldest = layout.window if pipeline.plain else layout.lookback
     fields = np.arange(series), origins, panel.positions(origins), oldest, 0
-    cutoffs = torch.from_numpy(np.stack(np.broadcast_arrays(*fields))).to(device)
-    quantiles = torch.zeros(
-        len(pipeline.knots), layout.horizon, count, series, dtype=torch.float32, device="cpu"
+    cutoffs = torch.from_numpy(np.stack(np.broadcast_arrays(*fields))[..., groups.ravel()]).to(
+        device
     )
-    floor = quantiles.new_zeros(count, series)
+    quantiles = torch.zeros(
+        len(pipeline.knots), layout.horizon, count, groups.size, dtype=torch.float32, device="cpu"
+    )
+    floor = quantiles.new_zeros(count, groups.size)
     for rows, columns in pieces[ranks.rank() :: parallel.count] if shared else pieces:
         piece = Cutoffs(*cutoffs[:, rows, columns])
         with autocast(torch.float32, device):
@@ -85,4 +82,4 @@ def run(
             whole[..., rows, columns] = part.unflatten(-1, piece.series.shape).cpu()
     if shared:
         parallel.total(quantiles), parallel.total(floor)
-    return Windows(origins, quantiles, floor)
+    return Windows(origins, quantiles[..., :series], floor[:, :series])

@@ -9,16 +9,17 @@ import torch
 
 from carnet.data import Panel, forward_fill
 from carnet.errors import CarnetError
-from carnet.forecasting import sizing, updating
-from carnet.forecasting.calibration import error_widths
-from carnet.forecasting.covariates import Coding
-from carnet.forecasting.job import Job, Outcome
-from carnet.forecasting.layout import Layout
-from carnet.forecasting.learning import Progress
+from carnet.forecasting import updating
+from carnet.forecasting.inputs.covariates import Coding
+from carnet.forecasting.inputs.layout import Layout
+from carnet.forecasting.inputs.scaling import Scaler, standardise
+from carnet.forecasting.members.plain import LEVELS, Plain
 from carnet.forecasting.memory import check_training
 from carnet.forecasting.pipeline import Pipeline
-from carnet.forecasting.plain import LEVELS, Plain
-from carnet.forecasting.scaling import Scaler, standardise
+from carnet.forecasting.recipes import sizing
+from carnet.forecasting.recipes.job import Job, Outcome
+from carnet.forecasting.recipes.learning import Progress
+from carnet.forecasting.scoring.calibration import error_widths
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import check_plain
 from carnet.model.module import CARNet

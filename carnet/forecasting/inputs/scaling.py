@@ -9,7 +9,7 @@ from torch import Tensor
 from carnet.data import Panel, find_markers, mask_markers
 from carnet.data.notes import counted, listed
 from carnet.data.ragged import Ragged
-from carnet.forecasting.quantiles import Array
+from carnet.forecasting.members.quantiles import Array
 
 LIMIT = 1e6  # in units: one absurd reading must not overflow float32
 NEGLIGIBLE = 0.01  # in deviations: how far below zero a reading may be and still count as zero

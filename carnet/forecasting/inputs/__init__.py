@@ -1,0 +1,1 @@
+"""From a panel to the standardised windows that members read."""

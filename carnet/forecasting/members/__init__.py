@@ -1,0 +1,1 @@
+"""The networks that turn windows into quantiles, and the evidence that they weigh."""

@@ -1,0 +1,1 @@
+"""How members are sized and trained: the default recipe, and the paper's."""

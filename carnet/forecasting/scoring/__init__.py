@@ -1,0 +1,1 @@
+"""Forecasts from many cutoffs, and what their errors teach: calibration and the baseline."""
