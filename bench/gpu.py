@@ -42,9 +42,7 @@ def _sanitizer(seconds: int, tool: str) -> Part:
     ours = "--kernel-name regex=^_[a-z]|on_card" * (tool == "racecheck")
     start += f" --tool {tool} {ours}"
     once = _speed(seconds, "once")
-    return Part(
-        seconds, f"{start} {once.command}", f"{start} --require-cuda-init no {once.rehearsal}"
-    )
+    return once._replace(command=f"{start} {once.command}")  # the tool cannot start without a card
 
 
 def _dependent(part: Part) -> Part:
@@ -67,7 +65,7 @@ PLAN = {
     "ETTh1": _speed(60, "reproduce", rehearsed=""),
     "step": _speed(270, "step", _TUNED, _ALL_THREE),
     "scaling": Part(270, _SCALING, f"{_SCALING} --most 32 --contenders fused eager attention"),
-    "tiles": Part(270, _TILES, f"{_TILES} product --shapes Tiny"),
+    "tiles": Part(270, _TILES, f"{_TILES} gathering --shapes Tiny"),
     "memcheck": _sanitizer(60, "memcheck"),
     "racecheck": _sanitizer(60, "racecheck"),
     "dependent-check": _dependent(Part(75, f"{_CHECK} --quick", f"{_CHECK} --quick")),

@@ -49,11 +49,16 @@ def _kernel_bytes(named: dict[str, Any]) -> int:
     """`_bytes`, mended where a kernel touches only part of an argument, or touches it twice."""
     if named.get("samples") is not None:  # windows of a series
         named["values"] = named["values"][: len(named["samples"])]
-    if named.get("picks") is not None and named.get("x") is not None:  # the drawn rows
-        named["x"] = named["x"][: named["picks"].numel()]
+    if "taken" in named:  # the drawn rows
+        named["sources"] = [source[: named["picks"].numel()] for source in named["sources"]]
+    if "d_projected" in named:  # whose gradient joins that of all rows
+        named["d_x"] = named["d_x"][: named["rows"]]
     if "residual" in named and named["N"] > named["BN"]:  # LayerNorm is the next launch
-        named["out"] = None
-    updated = [named.get(name) for name in ("weights", "first", "second")]  # by Adam
+        named["out"] = named["active"] = None
+    updated = [named.get(name) for name in ("first", "second", "d_x")]
+    if "gradient" in named and "copy" in named:  # Adam
+        updated.append(named["weights"])
+        named["schedule"] = named["schedule"][0]
     return _bytes(named) + _bytes(updated)
 
 

@@ -3,16 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from bench.speed.machine import Compiled, extension_stacks
 from bench.speed.ordering import Ordering
 from bench.speed.results import aligned
 from bench.speed.shapes import Shape
-from bench.speed.trace import Entry, Launch, traced
-
-SUMMING = "add_partials"  # the kernel that finishes sums which were split between programs
+from bench.speed.trace import Entry, Launch, PartialSum, traced
 
 COLUMNS = ("kernel", "n", "stream", "grid", *Compiled._fields)
 LEGEND = """\
@@ -29,8 +26,7 @@ def summary(log: Sequence[Entry]) -> dict[str, Any]:
     """The figures that stand in for a step's time, and each of its launches in order."""
     ordering = Ordering(log)
     launches = ordering.launches
-    summing = [each for each in launches if each.kernel == SUMMING]
-    moved = sum(prod(view.shape) for each in summing for view in {*each.reads, *each.writes})
+    moved = sum(entry.bytes for entry in log if isinstance(entry, PartialSum))
     return {
         "launches": len(launches),
         "chain": ordering.chain(),

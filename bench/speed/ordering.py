@@ -28,8 +28,11 @@ class Ordering:
         self.launches = [entry for entry in log if isinstance(entry, Launch)]
         self.before: dict[Launch, frozenset[Launch]] = {}
         self._earlier = Launch("the work before", MAIN, [], [])
-        self._allocated: dict[int, frozenset[Launch]] = {}
-        self._freed: dict[int, frozenset[Launch]] = {}
+        # The caching allocator hands freed memory straight back to the stream that took it. So a
+        # new buffer may take the place of any that its stream has freed, whatever their sizes.
+        self._former_users: dict[int, frozenset[Launch]] = {}
+        users: defaultdict[int, set[Launch]] = defaultdict(set)
+        of_freed: defaultdict[int, frozenset[Launch]] = defaultdict(frozenset)
         ended = defaultdict(frozenset, {MAIN: frozenset([self._earlier])})
         events, homes = {}, {}
         for entry in log:
@@ -37,14 +40,16 @@ class Ordering:
                 case Launch(stream=stream):
                     self.before[entry] = ended[stream]
                     ended[stream] |= {entry}
+                    for view in entry.reads + entry.writes:
+                        users[view.buffer].add(entry)
                 case Record(stream, event):
                     events[event] = ended[stream]
                 case Wait(stream, event):
                     ended[stream] |= events[event]
                 case Allocate(stream, buffer):
-                    homes[buffer], self._allocated[buffer] = stream, ended[stream]
+                    homes[buffer], self._former_users[buffer] = stream, of_freed[stream]
                 case Free(buffer):
-                    self._freed[buffer] = ended[homes.get(buffer, MAIN)]
+                    of_freed[homes.get(buffer, MAIN)] |= users[buffer]
         self._joined = ended[MAIN]
 
     def chain(self) -> int:
@@ -82,9 +87,7 @@ class Ordering:
                     yield f"{kind} by {self._name(other)}"
 
     def _memory_faults(self, launch: Launch) -> Iterator[str]:
-        """The caching allocator hands freed memory straight back to the stream that took it."""
         for view in launch.reads + launch.writes:
-            if not self._allocated.get(view.buffer, frozenset()) <= self.before[launch]:
-                yield "uses new memory that the allocating stream may still be using"
-            if view.buffer in self._freed and launch not in self._freed[view.buffer]:
-                yield "uses memory that is freed before the allocating stream has waited"
+            former = self._former_users.get(view.buffer, frozenset())
+            for other in sorted(former - self.before[launch], key=self.launches.index):
+                yield f"may be given memory that is still in use by {self._name(other)}"

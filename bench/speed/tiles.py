@@ -24,14 +24,16 @@ from carnet.kernels.checking import offline
 from carnet.kernels.checking.hazard import overwritten_operands
 from carnet.kernels.tiles import TABLE, Tile, size_class
 
-SHARED = 101_376  # bytes, on Ada and consumer Blackwell cards
+SMALL_ARCH, SHARED = 89, 101_376  # Ada cards have the least shared memory, in bytes
 MARGIN = 0.99  # a neighbour must gain more than noise to unseat an entry
 JUDGES = ("ECL", "Solar", "Traffic", "Wide8k", "ETTh1", "Weather")
 
 
 def neighbours(tile: Tile) -> list[Tile]:
-    """`tile` with one size doubled or halved, alone or with the warps, or a stage more or less."""
+    """`tile` with a stage more or less, no cap on registers, or a size doubled or halved."""
     found = [tile._replace(num_stages=tile.num_stages + change) for change in (-1, 1)]
+    if tile.maxnreg:
+        found.append(tile._replace(maxnreg=None))
     for names in (["BM"], ["BN"], ["BK"], ["num_warps"], ["BM", "num_warps"], ["BN", "num_warps"]):
         found += [
             tile._replace(**{name: int(factor * getattr(tile, name)) for name in names})
@@ -47,25 +49,32 @@ def neighbours(tile: Tile) -> list[Tile]:
     ]
 
 
+def _written(tile: Tile) -> str:
+    return f"Tile{tuple(value for value in tile if value)}"
+
+
 def _entered(kind: str, index: int, tile: Tile) -> AbstractContextManager:
     return patch.dict(TABLE, {kind: (*TABLE[kind][:index], tile, *TABLE[kind][index + 1 :])})
 
 
-def objection(kind: str, index: int, tile: Tile, shapes: Sequence[Shape], on_card: bool) -> str:
+def objection(kind: str, index: int, tile: Tile, shapes: Sequence[Shape], arch: int) -> str:
     """Compile the kernels that `tile` changes, and say why it cannot be the entry, or ""."""
-    if not on_card:
-        offline.target(90)
+    offline.target(arch)
     known: set[Any] = set()
 
     def vet(*launch: Any) -> None:
         if (compiled := offline.build(*launch)) in known:
             return
         known.add(compiled)
-        taken = offline.resources(compiled)
-        if taken.shared > SHARED or taken.spilled:
-            raise ValueError(f"{compiled.name} takes {taken}")
+        if spilled := offline.resources(compiled).spilled:
+            raise ValueError(f"{compiled.name} spills {spilled} bytes")
         if overwritten_operands(offline.machine_code(compiled)):
             raise ValueError(f"{compiled.name} overwrites the operand of a running wgmma")
+        if compiled.metadata.shared > SHARED:  # a small card's kernel may hold one stage fewer
+            offline.target(SMALL_ARCH)
+            if (shared := offline.build(*launch).metadata.shared) > SHARED:
+                raise ValueError(f"{compiled.name} takes {shared:,} bytes of shared memory")
+            offline.target(arch)
 
     def rehearse(start: Any) -> int:
         for shape in shapes:
@@ -107,12 +116,13 @@ def sweep(
 ) -> Iterator[Tile]:
     """The best tile of `kind` for each class. One that none of `shapes` is in keeps its entry."""
     entries = TABLE[kind]
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
     judges = [
         [shape for shape in shapes if size_class(shape.batch * shape.config.channels) == index]
         for index in range(len(entries))
     ]
     jobs = [
-        (kind, index, tile, judges[index], device.type == "cuda")
+        (kind, index, tile, judges[index], 10 * major + minor)
         for index, entry in enumerate(entries)
         for tile in neighbours(entry)
         if judges[index]
@@ -120,13 +130,13 @@ def sweep(
     fields = [[entry] for entry in entries]
     for (_, index, tile, *_), future in zip(jobs, in_parallel(objection, jobs), strict=True):
         if reason := future.result():
-            print(f"{kind} {index} {tuple(tile)} is left out: {reason}")
+            print(f"{kind} {index} {_written(tile)} is left out: {reason}")
         else:
             fields[index].append(tile)
     for index, tiles in enumerate(fields):
         shares = costs(kind, index, tiles, judges[index], device) if tiles[1:] else {}
         for tile, share in shares.items():
-            result = Result(str(tuple(tile)), "time against the entry's", share)
+            result = Result(_written(tile), "time against the entry's", share)
             results.add("tiles", f"{kind} {index}", result)
         winners = [tile for tile, share in shares.items() if share < MARGIN]
         yield min(winners, key=shares.__getitem__, default=tiles[0])
@@ -145,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     device, shapes = prepared(options.device), [SHAPES[name] for name in options.shapes]
     results = Results(options.out / "speed.csv", device)
     for kind in options.kinds or kinds:
-        entries = ", ".join(f"Tile{tuple(tile)}" for tile in sweep(kind, shapes, device, results))
+        entries = ", ".join(map(_written, sweep(kind, shapes, device, results)))
         print(f'    "{kind}": ({entries}),', flush=True)
 
 

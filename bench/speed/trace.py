@@ -18,6 +18,7 @@ from bench.speed.machine import Compiled, describe
 from bench.speed.shapes import Shape
 from carnet.kernels import streams
 from carnet.kernels.checking import offline
+from carnet.kernels.sums import Partial
 
 MAIN = 0
 
@@ -64,7 +65,14 @@ class Free:
     buffer: int
 
 
-Entry = Launch | Record | Wait | Allocate | Free
+@dataclass
+class PartialSum:
+    """A sum that was split between programs."""
+
+    bytes: int  # that finishing it reads and writes
+
+
+Entry = Launch | Record | Wait | Allocate | Free | PartialSum
 
 
 class Tracer(TorchDispatchMode):
@@ -81,8 +89,14 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Start a new log."""
-        self.log = []
+        self.log, new = [], Partial.__new__
+
+        def noted(cls: Any, parts: Tensor, out: Tensor) -> Partial:
+            self.log.append(PartialSum(parts.nbytes + out.nbytes))
+            return new(cls, parts, out)
+
         with ExitStack() as stack:
+            stack.enter_context(patch.object(Partial, "__new__", noted))
             for name in ("record", "wait", "on"):
                 stack.enter_context(patch.object(streams, name, getattr(self, f"_{name}")))
             stack.enter_context(self)

@@ -84,22 +84,43 @@ def test_a_tensor_lives_until_its_own_stream_has_waited(held):
             y.copy_(doubled[:])
         if not held:
             del doubled
+        x.neg()  # whose result the allocator puts where `doubled` was
         join()
 
-    assert ["freed before" in race for race in ordering(program).races()] == [True] * (not held)
+    races = ordering(program).races()
+    assert ["still in use by aten.copy_" in race for race in races] == [True] * (not held)
+
+
+@pytest.mark.parametrize("forks_again", [True, False])
+def test_the_second_stream_waits_before_it_reuses_what_the_main_one_read(forks_again):
+    def program(x, y):
+        fork()
+        with streams.on(SIDE):
+            doubled = x * 2
+        join()
+        y.copy_(doubled)
+        del doubled
+        if forks_again:
+            fork()
+        with streams.on(SIDE):
+            x.neg()
+        join()
+
+    races = ordering(program).races()
+    assert ["still in use by aten.copy_" in race for race in races] == [True] * (not forks_again)
 
 
 def test_memory_taken_after_a_fork_may_still_be_in_use():
     def program(x, y):
         fork()
-        y.copy_(x * 2)
-        out = torch.empty_like(x)  # the allocator hands back the product's memory
+        x.neg()
+        out = torch.empty_like(x)
         with streams.on(SIDE):
             out.zero_()
         join()
 
     (race,) = ordering(program).races()
-    assert "new memory" in race
+    assert "still in use by aten.neg" in race
 
 
 def test_a_stream_must_leave_the_main_one_and_come_back():

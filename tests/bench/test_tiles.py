@@ -39,17 +39,17 @@ def test_the_fastest_fit_neighbour_unseats_an_entry_if_it_beats_noise(
     tiles.main(["product", "--shapes", "Tiny", "--device", "cpu", "--out", str(tmp_path)])
 
     shares = pd.read_csv(tmp_path / "speed.csv").set_index("contender")["value"]
-    assert shares[str(tuple(FAST))] == share and shares.max() == 1.5
-    assert str(tuple(BARRED)) not in shares
-    row = ", ".join(f"Tile{tuple(tile)}" for tile in (winner, *TABLE["product"][1:]))
-    assert capsys.readouterr().out.endswith(f'"product": ({row}),\n')
+    assert shares[f"Tile{FAST[:5]}"] == share and shares.max() == 1.5
+    assert f"Tile{BARRED[:5]}" not in shares
+    row = capsys.readouterr().out.splitlines()[-1]
+    assert eval(f"{{{row}}}", {"Tile": tiles.Tile}) == {"product": (winner, *TABLE["product"][1:])}
     assert before == TABLE
 
 
 def test_a_tile_too_large_for_small_cards_or_never_used_is_left_out():
     deep, shapes = ENTRY._replace(num_stages=40), [SHAPES["ETTh1"]]
-    jobs = [("product", index, deep, shapes, False) for index in (0, 2)]
+    jobs = [("product", index, deep, shapes, 90) for index in (0, 2)]
     with patch.dict(os.environ):
         os.environ.pop("TRITON_INTERPRET", None)
         large, unused = (future.result() for future in in_parallel(tiles.objection, jobs))
-    assert "shared=" in large and unused == "it changes no kernel"
+    assert "shared memory" in large and unused == "it changes no kernel"
