@@ -6,6 +6,7 @@ from typing import IO, Any
 from xml.etree import ElementTree
 from zipfile import ZipFile
 
+import numpy as np
 import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook
 
@@ -45,8 +46,10 @@ def read_workbook(
         for row in rows[: SAMPLE_ROWS + (header or 0)]
     ]
     labels, start = read_header(top, header, notes)
-    columns = dict(enumerate(map(_tidy, zip(*rows[start:], strict=True))))
-    return name_columns(pd.DataFrame(columns, dtype=object).infer_objects(), labels, notes)
+    body = np.array(rows[start:], object)
+    for i in np.flatnonzero((filled := pd.notna(body)).any(axis=0)):
+        body[filled[:, i], i] = _tidy(body[filled[:, i], i])
+    return name_columns(pd.DataFrame(body, dtype=object), labels, notes).infer_objects()
 
 
 def _choose_sheet(archive: ZipFile, choice: str | int | None, notes: list[str]) -> str:

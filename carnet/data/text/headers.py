@@ -87,15 +87,15 @@ def name_columns(cells: pd.DataFrame, names: list[str], notes: list[str]) -> pd.
             continue
         if not used[i]:
             continue
-        text = cells[i].astype("string").str.strip(" \t,;").fillna("")
+        text = cells[i].dropna().astype("string").str.strip(" \t,;")
         if names and i >= len(names) and (beyond := text.str.fullmatch(r"-?[\d.,]+")).any():
-            line = cells[beyond.to_numpy(bool)].iloc[0].dropna().tolist()
+            line = cells.loc[beyond.idxmax()].dropna().tolist()
             raise CarnetError(
                 f"The row {listed(line)} has more cells than the header's {len(names)}. "
                 "Quote the values that contain the separator, or set separator and header."
             )
         if count := (text != "").sum():
-            if names and 10 * count < len(text):
+            if names and 10 * count < len(cells):
                 notes.append(
                     f"Left out {counted(count, 'cell')} in column {i + 1}, which has no name."
                 )
