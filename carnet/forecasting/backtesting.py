@@ -94,7 +94,8 @@ class Backtest:
     @cached_property
     def _scale(self) -> np.ndarray:
         past = self.windows.panel.before(self.windows.origins[0])
-        return metrics.usual_change(past, self.first_fit.validation.naive_period)
+        layout = self.first_fit.layout
+        return metrics.usual_change(past, layout.shortest_season if layout.seasons else layout.cycle)
 
 
 def choose_origins(

@@ -16,7 +16,7 @@ def history(series):
 
 @pytest.fixture(scope="module")
 def result(history, tiny):
-    return tiny(recipe="auto").backtest(history, 10, level=80, quantiles=DECILES)
+    return tiny(recipe="auto", lookback=48, epochs=1).backtest(history, 10, level=80, quantiles=DECILES)
 
 
 def test_metrics_are_those_of_the_forecasts_in_the_datas_units(result, history):
@@ -24,7 +24,7 @@ def test_metrics_are_those_of_the_forecasts_in_the_datas_units(result, history):
     truth = frame["a-truth"]
     error = frame["a"] - truth
     excess = [(q, truth - frame[f"a-q{q}"]) for q in DECILES]
-    change = history["a"][:540].diff(result.first_fit.validation.naive_period).abs().mean()
+    change = history["a"][:540].diff(24).abs().mean()
     expected = {
         "mae": error.abs().mean(),
         "rmse": np.sqrt(error.pow(2).mean()),

@@ -21,7 +21,7 @@ from carnet.forecasting.presentation.reporting import readable
 from carnet.forecasting.uncertainty import Uncertainty
 from carnet.training.atomic import replacing
 
-USUAL_SERIES, MOST_SERIES, MOST_INPUTS = 6, 50, 6
+USUAL_SERIES, MOST_SERIES, MOST_INPUTS = 6, 50, 8
 _BACKTEST_STEPS = 340  # about what a figure's width resolves
 _DATA, _FORECAST, _INPUT, _FAINT = "#333333", "#0072b2", "#d55e00", "#888888"
 _SERIES_HEIGHT, _INPUT_HEIGHT = 1.7, 0.26  # inches
@@ -74,7 +74,9 @@ def choose(panel: Panel, series: Any, usual: int = USUAL_SERIES) -> list[int]:
 def draw_forecast(forecast: Forecast, asked: Uncertainty, series: Any = None) -> Figure:
     """A row for each series, with known inputs beneath it, or beneath all that share them."""
     panel, horizon = forecast.panel, forecast.mean.shape[1]
-    inputs = min(len(panel.known_columns), MOST_INPUTS)
+    # The days before and after a holiday need no lanes of their own.
+    known = len(panel.columns.known) + bool(panel.columns.holidays)
+    inputs = min(known, MOST_INPUTS)
     own_inputs = inputs and (len(panel.known.first) > 1 or not panel.aligned)
     shown = choose(panel, series, USUAL_SERIES // 2 if own_inputs else USUAL_SERIES)
     strips = [bool(own_inputs or (inputs and each == shown[-1])) for each in shown]
@@ -98,10 +100,10 @@ def draw_forecast(forecast: Forecast, asked: Uncertainty, series: Any = None) ->
         if strip:
             axes.tick_params(labelbottom=False)
             axes.xaxis.offsetText.set_visible(False)
-            _draw_inputs(next(rows), panel, times, panel.known.at(index, ticks))
+            _draw_inputs(next(rows), panel, times, panel.known.at(index, ticks)[:, :inputs])
     left_out = _left_out(len(shown), len(panel.channels), series)
-    if inputs < len(panel.known_columns):
-        left_out += f" The first {inputs} of {len(panel.known_columns):,} known inputs."
+    if inputs < known:
+        left_out += f" The first {inputs} of {known:,} known inputs."
     return _finish(figure, left_out)
 
 
@@ -165,10 +167,10 @@ def _draw_window(
 
 def _draw_inputs(axes: Axes, panel: Panel, times: np.ndarray, values: np.ndarray) -> None:
     """Each known input of `values` [steps, inputs] in a lane of its own, scaled to fill it."""
-    columns = panel.known_columns[:MOST_INPUTS]
+    columns = panel.known_columns[: values.shape[1]]
     axes.set_yticks(-np.arange(len(columns)) + 0.35)
     names = []
-    for lane, (column, own) in enumerate(zip(columns, values.T, strict=False)):
+    for lane, (column, own) in enumerate(zip(columns, values.T, strict=True)):
         low, high = np.fmin.reduce(own), np.fmax.reduce(own)
         flag = column.categories is not None or np.isin(own[~np.isnan(own)], (0, 1)).all()
         low = 0 if flag else low

@@ -49,8 +49,13 @@ def describe(state: State) -> dict[str, str]:
     """What a model uses and how well it did, under a heading each."""
     facts, scores = state.facts(), state.validation
     lines = {"Seasons": _joined(facts.seasons) or "none"}
-    inputs = {"known in advance": facts.known, "past only": facts.past}
-    if uses := [f"{role}: {listed(names)}" for role, names in inputs.items() if names]:
+    columns = state.recent.columns
+    known = [name for name in facts.known if name in columns.known]
+    inputs = {"known in advance": known, "past only": facts.past}
+    uses = [f"{role}: {listed(names)}" for role, names in inputs.items() if names]
+    if len(known) < len(facts.known):
+        uses.append(f"the holidays of {columns.holidays}")
+    if uses:
         lines["Inputs"] = "; ".join(uses)
     members = [words + f" ({weight:.0%})" * (weight < 1) for words, weight in facts.members]
     reach = counted(state.layout.lookback, "step")
