@@ -45,7 +45,7 @@ def for_fit(
         raise BadParameter("Give the number of steps to forecast.", param_hint="'--horizon'")
     else:
         forecaster.check()
-    table = read_table(file, reading, earlier or forecaster, like)
+    table = read_table(file, reading, forecaster, like)
     _split_names(forecaster, table)
     if earlier:
         forecaster.inherit(earlier)
@@ -54,12 +54,16 @@ def for_fit(
 
 def read_table(file: Path, reading: Reading, settings: Settings, like: Panel | None) -> Table:
     """The cells of `file`, read as those of the fitted panel `like` were if there is one."""
-    columns = settings.columns()
-    ids = [*columns.id, *names([*map(str, columns.id)], lambda name: False)]
-    options = vars(reading) | {"time_column": [*columns.time] or None, "id_column": ids or None}
+    columns = settings.columns().over(like.columns) if like else settings.columns()
+    ids, taken = (
+        [*each, *names(each, lambda name: False)]  # "a,b" may yet turn out to be two names
+        for each in (columns.id, (*columns.value, *columns.known, *columns.past))
+    )
+    options = vars(reading) | {"time_column": columns.time, "id_column": ids}
     if like is not None:
-        options |= {"channels": like.channels, "missing": [*like.missing, *(reading.missing or ())]}
-    return data.read_table(file, **options)
+        taken += like.channels
+        options["missing"] = [*like.missing, *(reading.missing or ())]
+    return data.read_table(file, channels=taken, **options)
 
 
 def to_panel(table: Table, forecaster: Forecaster, like: Panel | None) -> Panel:

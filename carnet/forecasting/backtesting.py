@@ -95,7 +95,9 @@ class Backtest:
     def _scale(self) -> np.ndarray:
         past = self.windows.panel.before(self.windows.origins[0])
         layout = self.first_fit.layout
-        return metrics.usual_change(past, layout.shortest_season if layout.seasons else layout.cycle)
+        return metrics.usual_change(
+            past, layout.shortest_season if layout.seasons else layout.cycle
+        )
 
 
 def choose_origins(

@@ -12,7 +12,7 @@ from carnet import Forecaster
 from carnet.cli.outputs import sole_writer
 from carnet.forecasting import fitting
 
-FIT = "sales.csv --horizon 4 --epochs 2 --id-column region,item --value-column units --known price"
+FIT = "sales.csv --horizon 4 --epochs 1 --id-column region,item --value-column units --known price"
 
 
 def read(text):
@@ -52,7 +52,7 @@ def test_a_second_writer_of_a_model_is_refused_at_once(carnet, model):
 
 
 def test_start_from_needs_no_other_setting_and_may_replace_its_model(carnet, model):
-    assert carnet("fit sales.csv --start-from model --out model --epochs 2")[0] == 0
+    assert carnet("fit sales.csv --start-from model --out model --epochs 1")[0] == 0
     loaded = Forecaster.load(model)
     assert (loaded.horizon, loaded.known) == (4, ["price"])
     assert "--horizon" in carnet("fit sales.csv --out other")[2]
@@ -84,3 +84,13 @@ def test_what_cannot_be_delivered_is_refused_before_training(
 ):
     monkeypatch.delattr(fitting, "fit")
     assert cause in carnet(f"forecast {FIT} {options}")[0]
+
+
+@pytest.mark.parametrize("words", [[True, False], ["yes", "no"], ["flyer", "none at all"]])
+def test_a_file_of_future_values_may_hold_no_number(carnet, sales, words):
+    sales["price"] = sales.price.map(dict(zip([2.5, 3.0], words, strict=True)))
+    sales = sales[sales["item"] != "007"].drop(columns="item")
+    sales[sales.week < "2024-01-01"].to_csv("sales.csv", index=False)
+    sales[sales.week >= "2024-01-01"].drop(columns="units").to_csv("prices.csv", index=False)
+    result = read(carnet(f"forecast {FIT.replace(',item', '')} --future prices.csv")[1])
+    assert result.week.min() == "2024-01-01"

@@ -92,8 +92,9 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
     def is_data(row: list[str]) -> bool:
         found = Counter(row[column] for column in numbers if column < len(row))
         if dates:
+            worded = not numbers and len(row) > max(profile) > 0  # such as future promotions
             return row[dates[0] : dates[0] + 1] == ["date"] and (
-                found["number"] > 0 or (len(row) > 1 and "text" not in row)
+                found["number"] > 0 or (len(row) > 1 and "text" not in row) or worded
             )
         return found["number"] > found["text"] and 2 * len(row) > max(profile)
 
