@@ -186,6 +186,8 @@ def read_time(
         style = "date" if all(type(cell) is date for cell in cells[:2]) else style
     if times.hasnans:
         _check_readable(cells, times, name, notes)
+    if isinstance(times, pd.DatetimeIndex):
+        _check_years(times, name)
     return times, replace(
         form, time_name=name, time_in_index=not labels, time_dtype=cells.dtype, time_style=style
     )
@@ -206,6 +208,17 @@ def _from_numbers(
     if (numbers.dropna() % 1 != 0).any():
         raise CarnetError(f"The times in {name!r} have fractions. Give dates or whole numbers.")
     return numbers, None
+
+
+def _check_years(times: pd.DatetimeIndex, name: Any) -> None:
+    """Refuse years that Python's dates, and so its time zones, cannot hold."""
+    ends = times.values[[0, -1]] if times.is_monotonic_increasing else times.values
+    for end in (np.fmin.reduce(ends), np.fmax.reduce(ends)):
+        year = int(end.astype("M8[Y]").view(np.int64)) + 1970
+        if not 1 < year < 9999:
+            raise CarnetError(
+                f"{name or 'index'!r} has a timestamp in the year {year}. Remove or correct it."
+            )
 
 
 def _check_readable(cells: pd.Index, times: pd.Index, name: Any, notes: list[str]) -> None:

@@ -237,6 +237,7 @@ REFUSED = [
     (CSV.replace("2024-01-07", "2024-13-07"), {}, "'2024-13-07"),
     (CSV.replace("06:00:00", "06:00:00Z"), {}, "UTC offset"),
     ("date,a\n5 févr. 2024,1\n6 févr. 2024,2\n", {}, "'5 févr. 2024'"),
+    (CSV.replace("2024", "0000", 1), {"timezone": "Europe/Berlin"}, "the year 0"),
     (CSV, {"time_column": "when"}, "no column 'when'"),
     (CSV, {"separator": "::"}, "one character"),
     (CSV, {"encoding": "latin-99"}, "latin-99"),
