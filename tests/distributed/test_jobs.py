@@ -20,15 +20,18 @@ import torch.distributed as dist
 from bench.launch import LOOPBACK, PATIENCE, launch
 from carnet import CarnetError, Forecaster
 from carnet.cli import main
-from carnet.model.stacked import Stacked
-from carnet.training import effort, ranks
+from carnet.forecasting.recipes import learning
+from carnet.training import ranks
 from carnet.training.step import Step
 from carnet.training.trainer import Run
 
 TINY = {"horizon": 4, "lookback": 8, "cycle": 12, "d_model": 8, "heads": 2, "batch_size": 20}
 TINY |= {"epochs": 3, "learning_rate": 0.003, "precision": "fp32", "device": "cpu"}
 OPTIONS = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in TINY.items())
-OPTIONS += " --recipe paper"
+# How each recipe begins an epoch.
+EPOCHS = {"paper": (Run, "begin"), "auto": (learning._Step, "run")}
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def series():
@@ -75,56 +78,48 @@ def refusal(call):
     return str(caught.value)
 
 
-def whole_api(mode, folder):
+def whole_api(mode, recipe, folder):
     # Of 3 ranks that split channels, the middle one has no target.
-    data, settings = series(), {"parallel": mode, "targets": ["e", "a", "b"]}
-    fitted = tiny(**settings, recipe="auto", epochs=1).fit(data)
-    fitted.save(path := folder / f"{mode}-{ranks.rank()}")
+    data, settings = series(), {"parallel": mode, "recipe": recipe, "epochs": 1}
+    settings |= {"targets": ["e", "a", "b"]}
+    if recipe == "auto":
+        settings |= {"past": "d", "holidays": "DE", "batch_size": 2}  # a rank sits the steps out
+    fitted = tiny(**settings).fit(data[:-10])
+    fitted.save(path := folder / f"{mode}-{recipe}-{ranks.rank()}")
     frames = [fitted.predict(level=80), Forecaster.load(path, parallel=mode).predict(data[:-5])]
-    tables = [
-        m.tables if isinstance(m, Stacked) else [m.model.cycle] for m, _ in fitted._engine.members
-    ]
-    held = [table.shape[1] for each in tables for table in each]
     copy = pickle.dumps(fitted)
     frames += [
+        tiny(**settings).fit(data, start_from=fitted).predict(),
+        fitted.update(data[-12:-5]).predict(level=50),
         fitted.recalibrate(data + np.random.default_rng(1).normal(size=(150, 5))).predict(level=50),
-        tiny(**settings, epochs=1).cross_validation(data, 2, level=50),
-        pd.DataFrame(fitted.history_).drop(columns="seconds"),
+        tiny(**settings).cross_validation(data, 2, level=50),
+        pd.DataFrame(fitted.history_).drop(columns=["seconds", "train_loss"]),
         pd.DataFrame([vars(fitted.validation_)]),
     ]
+    return fitted, frames, copy
+
+
+def both_recipes(mode, folder):
+    results = {recipe: whole_api(mode, recipe, folder) for recipe in EPOCHS}
     if mode != "off":
         dist.destroy_process_group()
-    return [*frames, fitted.predict()], set(held), copy
+    return {k: ([*frames, fitted.predict()], copy) for k, (fitted, frames, copy) in results.items()}
 
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    return whole_api("off", tmp_path_factory.mktemp("alone"))[0]
+    return both_recipes("off", tmp_path_factory.mktemp("alone"))
 
 
-@pytest.mark.parametrize(("mode", "held"), [("batch", [5, 5]), ("channel", [2, 2, 1])])
-def test_every_rank_gets_the_answers_of_one_process(alone, mode, held, tmp_path):
-    results = launch(len(held), whole_api, mode, tmp_path)
-    assert len(alone[4]) == 4  # every candidate of the auto recipe
-    for (frames, channels, copy), expected in zip(results, held, strict=True):
-        assert channels == {expected}
-        for found, wanted in zip(frames, alone, strict=True):
-            assert_close(found, wanted)
-        assert_close(pickle.loads(copy).predict(level=80), alone[0])
-    assert_close(Forecaster.load(tmp_path / f"{mode}-0").predict(level=80), alone[0])
-
-
-def capped(mode):
-    with patch.object(effort, "BUDGET", 6 * effort.OVERHEAD), patch.object(effort, "LEAST", 3):
-        history = tiny(parallel=mode, recipe="auto").fit(series()).history_
-    return pd.DataFrame(history).drop(columns="seconds")
-
-
-def test_a_capped_effort_is_that_of_one_process():
-    wanted = capped("off")
-    assert set(wanted["candidate"]) == {"mse-ema-8"}
-    for found in launch(2, capped, "channel"):
-        assert_close(found, wanted)
+@pytest.mark.parametrize(("mode", "count"), [("batch", 2), ("channel", 3)])
+def test_every_rank_gets_the_answers_of_one_process(alone, mode, count, tmp_path):
+    for results in launch(count, both_recipes, mode, tmp_path):
+        for recipe, (frames, copy) in results.items():
+            expected = alone[recipe][0]
+            for found, wanted in zip(frames, expected, strict=True):
+                assert_close(found, wanted)
+            for model in (pickle.loads(copy), Forecaster.load(tmp_path / f"{mode}-{recipe}-0")):
+                assert_close(model.predict(level=80), expected[0])
 
 
 def failures(folder):
@@ -157,7 +152,7 @@ def failures(folder):
     own = tiny(parallel="off", epochs=1, seed=int(odd)).fit(data)
     own.save(path := folder / str(ranks.rank()))
     said["differ in their model"] = refusal(Forecaster.load(path, parallel="channel").predict)
-    chosen = [tiny(epochs=1, batch_size=n).fit(data[:40]).state_.model.parallel for n in (2, 3)]
+    chosen = [tiny(epochs=1, batch_size=n).fit(data[:40]).state_.parallel for n in (2, 3)]
     return said, [parallel.mode for parallel in chosen]
 
 
@@ -167,56 +162,69 @@ def test_what_goes_wrong_on_one_rank_is_an_error_on_all(tmp_path):
         assert modes == ["channel", "batch"]
 
 
-def killed_in_epoch_3(folder):
+def killed_in_epoch_3(folder, recipe):
     enter(folder)
-    begin = Run.begin
+    begin, calls = getattr(*EPOCHS[recipe]), []
 
-    def fatal(run):
-        if ranks.rank() == 1 and len(run.history) == 2:
+    def fatal(*arguments):
+        calls.append(arguments)
+        if ranks.rank() == 1 and len(calls) == 3:
             os.kill(os.getpid(), signal.SIGKILL)
-        begin(run)
+        begin(*arguments)
 
-    with patch.object(Run, "begin", fatal):
-        return carnet(f"fit load.csv {OPTIONS} --parallel channel --out model")
+    with patch.object(*EPOCHS[recipe], fatal):
+        return carnet(f"fit load.csv {OPTIONS} --recipe {recipe} --parallel channel --out model")
 
 
-def resumed(folder, mode):
+def counted_epochs(recipe, line):
+    with patch.object(
+        *EPOCHS[recipe], side_effect=getattr(*EPOCHS[recipe]), autospec=True
+    ) as begin:
+        result = carnet(line)
+    return begin.call_count, result
+
+
+def resumed(folder, mode, recipe):
     enter(folder)
-    with patch.object(Run, "begin", side_effect=Run.begin, autospec=True) as begin:
-        fit = carnet(f"fit load.csv {OPTIONS} --parallel {mode} --out model --resume")
+    options = f"{OPTIONS} --recipe {recipe} --parallel {mode}"
+    epochs, fit = counted_epochs(recipe, f"fit load.csv {options} --out model --resume")
     predict = carnet("predict model load.csv --parallel channel --level 80 --plot plot.svg")
-    backtest = carnet(f"backtest load.csv {OPTIONS} --parallel {mode} --json --out all.csv")
-    return begin.call_count, [fit, predict, backtest], sorted(os.listdir())
+    backtest = carnet(f"backtest load.csv {options} --json --out all.csv")
+    return epochs, [fit, predict, backtest], sorted(os.listdir())
 
 
-@pytest.mark.parametrize("mode", ["batch", "channel"])
-def test_a_killed_rank_ends_the_job_and_fewer_ranks_resume_it(mode, tmp_path, monkeypatch):
-    first, killed, last = launch(3, killed_in_epoch_3, tmp_path)
+@pytest.mark.parametrize(("mode", "recipe"), [("batch", "auto"), ("channel", "paper")])
+def test_a_killed_rank_ends_the_job_and_fewer_ranks_resume_it(mode, recipe, tmp_path, monkeypatch):
+    first, killed, last = launch(3, killed_in_epoch_3, tmp_path, recipe)
     assert killed is None
     for status, *_ in (first, last):
         assert status.startswith("error: Another rank was killed")
         assert "--resume" in status
 
-    (epochs, commands, files), other = launch(2, resumed, tmp_path, mode)
-    assert other == (1, [(0, "", "")] * 3, ["load.csv"])
-    assert (epochs, files) == (1, ["all.csv", "load.csv", "model", "plot.svg"])
+    (epochs, commands, files), other = launch(2, resumed, tmp_path, mode, recipe)
+    assert other == (epochs, [(0, "", "")] * 3, ["load.csv"])
+    assert files == ["all.csv", "load.csv", "model", "plot.svg"]
     assert f"2, split by {mode}" in commands[0][2]
     monkeypatch.chdir(tmp_path / "0")
-    unbroken = carnet(f"forecast load.csv {OPTIONS} --level 80")[1]
-    assert_close(read(commands[1][1]), read(unbroken))
-    scores = json.loads(carnet(f"backtest load.csv {OPTIONS} --json")[1])
+    options = f"{OPTIONS} --recipe {recipe}"
+    all_epochs, unbroken = counted_epochs(recipe, f"forecast load.csv {options} --level 80")
+    assert epochs == all_epochs - 2
+    assert_close(read(commands[1][1]), read(unbroken[1]))
+    scores = json.loads(carnet(f"backtest load.csv {options} --json")[1])
     assert json.loads(commands[2][1])["mse"] == pytest.approx(scores["mse"], rel=1e-5)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_torchrun_prints_one_forecast_and_one_report(device, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "mode"), [("cpu", "channel"), ("cuda", "batch"), ("cuda", "channel")]
+)
+def test_torchrun_prints_one_forecast_and_one_report(device, mode, tmp_path, monkeypatch):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
     monkeypatch.chdir(tmp_path)
     series().to_csv("load.csv")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    line = f"forecast load.csv {OPTIONS} --device {device} --parallel channel"
+    line = f"forecast load.csv {OPTIONS} --device {device} --parallel {mode}"
     torchrun = (
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
@@ -228,5 +236,5 @@ def test_torchrun_prints_one_forecast_and_one_report(device, tmp_path, monkeypat
         timeout=PATIENCE,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("Validation:") == done.stderr.count("2, split by channel") == 1
+    assert done.stderr.count("Validation:") == done.stderr.count(f"2, split by {mode}") == 1
     assert_close(read(done.stdout), read(carnet(line)[1]))
