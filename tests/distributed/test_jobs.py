@@ -236,5 +236,5 @@ def test_torchrun_prints_one_forecast_and_one_report(device, mode, tmp_path, mon
         timeout=PATIENCE,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("Validation:") == done.stderr.count(f"2, split by {mode}") == 1
+    assert done.stderr.count("Training:") == done.stderr.count(f"2, split by {mode}") == 1
     assert_close(read(done.stdout), read(carnet(line)[1]))
