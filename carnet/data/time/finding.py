@@ -212,7 +212,8 @@ def _from_numbers(
 
 def _check_years(times: pd.DatetimeIndex, name: Any) -> None:
     """Refuse years that Python's dates, and so its time zones, cannot hold."""
-    ends = times.values[[0, -1]] if times.is_monotonic_increasing else times.values
+    stamps = times.to_numpy(f"M8[{times.unit}]")
+    ends = stamps[[0, -1]] if times.is_monotonic_increasing else stamps
     for end in (np.fmin.reduce(ends), np.fmax.reduce(ends)):
         year = int(end.astype("M8[Y]").view(np.int64)) + 1970
         if not 1 < year < 9999:
