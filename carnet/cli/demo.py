@@ -23,7 +23,7 @@ def demo(results: Results) -> None:
     forecaster = inputs.create(Settings(HORIZON, known=["sunshine", "open"], epochs=8))
     panel = inputs.to_panel(_synthetic(), forecaster, None)
     delivery.check(panel, None, forecaster.horizon, truth=False)
-    delivery.forecast(forecaster.fit(panel).forecast(None, delivery.drawn))
+    delivery.forecast(forecaster.fit(panel).predict_arrays(None, delivery.drawn))
     report.say("Next", "carnet forecast YOUR_FILE.csv --horizon 24 --level 80 --plot forecast.png")
 
 

@@ -52,7 +52,7 @@ def forecast(
     known = future and inputs.read_table(future, reading, forecaster, panel)
     with_future(panel, forecaster.horizon, known, timezone=forecaster.timezone)  # refuse a gap now
     forecaster.fit(panel, val_size, start_from=earlier)
-    delivery.forecast(forecaster.forecast(None, delivery.drawn, known))
+    delivery.forecast(forecaster.predict_arrays(None, delivery.drawn, known))
 
 
 @expanded
@@ -131,7 +131,7 @@ def predict(
     known = future and inputs.read_table(future, reading, forecaster, recent)
     if recalibrate:
         forecaster.recalibrate(panel, start)
-    delivery.forecast(forecaster.forecast(panel, delivery.drawn, known, start))
+    delivery.forecast(forecaster.predict_arrays(panel, delivery.drawn, known, start))
 
 
 @expanded

@@ -48,7 +48,7 @@ def as_text(result: Backtest, by_step: bool) -> str:
     headings = _HEADINGS | {f"coverage_{each:g}": f"in {each:g}% band" for each in result.levels}
     rows = [["step" if by_step else "series", *headings.values()]]
     for label, scores in (*shown.iterrows(), ("all", total)):
-        name = " ".join(_name(label).split())
+        name = "".join(each if each.isprintable() else " " for each in _name(label))
         name = name if len(name) <= _LONGEST_NAME else f"{name[:15]}…{name[-16:]}"
         rows.append([name, *(_cell(scores, metric) for metric in headings)])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))

@@ -87,10 +87,10 @@ class Forecaster(Settings):
         the first row of data with no timestamps, counted from the fitted data's first row.
         """
         asked = Uncertainty.of(level, quantiles)
-        result = self.forecast(data, asked, future, start)
+        result = self.predict_arrays(data, asked, future, start)
         return forecast_frame(result.panel, result.mean, **asked.columns(result.quantiles))
 
-    def forecast(
+    def predict_arrays(
         self, data: Any, asked: Uncertainty, future: Any = None, start: int | None = None
     ) -> predicting.Forecast:
         """The arrays that `predict` lays out and `plot` draws."""
@@ -127,7 +127,7 @@ class Forecaster(Settings):
         from carnet.forecasting.presentation import plots  # matplotlib is slow to import
 
         asked = Uncertainty.of(level)
-        return plots.draw_forecast(self.forecast(data, asked, future, start), asked, series)
+        return plots.draw_forecast(self.predict_arrays(data, asked, future, start), asked, series)
 
     def update(self, rows: Any, start: int | None = None) -> Self:
         """Take in new or corrected `rows` and renew the calibration. The weights stay as they are.

@@ -21,6 +21,7 @@ from carnet.training.devices import pick_device
 from carnet.training.parallel import Parallel
 
 VERSION = 2
+LONGEST_CYCLE = 50_000_000  # a cycle is never longer than the series that it was fitted on
 _KEY = "carnet"
 _READERS_CHOICE = ("device", "backend", "parallel")
 
@@ -74,6 +75,8 @@ def load(path: Path, backend: Any = "auto") -> tuple[Settings, State]:
         read = _read_version_1 if header["version"] == 1 else _read
         settings, state = read(header, arrays, backend)
         settings.check()
+        if (cycle := max(state.layout.cycle, settings.cycle or 1)) > LONGEST_CYCLE:
+            raise ValueError(f"it claims a cycle of {cycle:,} steps")
         _rehearse(state)
     except Exception as error:  # whatever a header holds must end in a message
         cause = f": {str(error).rstrip('.')}" if isinstance(error, ValueError) else ""

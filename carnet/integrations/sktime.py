@@ -134,7 +134,7 @@ class CARNetForecaster(BaseForecaster):
                     "predict an X for the steps of fh, or name the column in past."
                 )
             future = future.ffill().bfill()  # sktime's X need not cover the steps that fh skips
-        return forecaster.forecast(panel, Uncertainty.of(None, alpha or None), future), steps
+        return forecaster.predict_arrays(panel, Uncertainty.of(None, alpha or None), future), steps
 
     def _history(self) -> Panel:
         """The rows up to the cutoff, where sktime's forecast starts even if the last are empty."""

@@ -116,6 +116,14 @@ def test_sizes_that_the_weights_do_not_bear_out_are_named(path, claim, cause):
             Forecaster.load(path.with_name("claims"))
 
 
+def test_a_cycle_past_the_limit_is_named(path):
+    fields, arrays = opened(path)
+    fields["model"]["layout"]["cycle"] = 10**8
+    sealed(path, fields, arrays)
+    with pytest.raises(CarnetError, match="a cycle of 100,000,000"):
+        Forecaster.load(path)
+
+
 def test_random_damage_ends_in_a_forecast_or_a_message(path):
     damaged = path.with_name("damaged")
     endings = {outcome(source, damaged, seed) for source in (VERSION_1, path) for seed in range(40)}
