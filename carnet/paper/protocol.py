@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from pandas.api.types import is_float_dtype
 
-from carnet.data import read_series
+from carnet.data import read_series, to_panel
 from carnet.errors import CarnetError
 from carnet.forecasting.cycle import find_cycle
 from carnet.paper.datasets import DatasetSpec, by_shares, dataset_named
@@ -116,8 +116,10 @@ def load_file(path: Path) -> Benchmark:
             f"{path} has no value of {', '.join(unseen[:5])} in its first {len(known)} rows, "
             "which are the training split. Drop such series, or the rows before they start."
         )
+    clock = to_panel(frame).clock
+    cycle = find_cycle(known, clock.cycles() if clock else ())
     name = re.sub(r"\W", "_", path.name)
-    dataset = DatasetSpec(name, path.name, values.shape[1], find_cycle(known), split, str(path))
+    dataset = DatasetSpec(name, path.name, values.shape[1], cycle, split, str(path))
     return _standardised(dataset, values, hashlib.sha256(values.tobytes()).hexdigest())
 
 
