@@ -212,7 +212,7 @@ def _launcher(
     xs, weights, indices = zip(Term(x, weight), *terms, strict=True)
     depths = tuple(w.shape[1] for w in weights)
     repeats = [1 if i is not None else rows // len(t) for t, i in zip(xs, indices, strict=True)]
-    kind = "product" if slope_at is None and add is None else "backward"
+    kind = "product" if slope_at is None and add is None and not terms else "backward"
     tile = tile_for(kind, rows, x.dtype, width, max(depths))
     launch(
         _linear,

@@ -29,7 +29,7 @@ TABLE = {
     "gathering": (Tile(16, 32, 32, 4, 3), Tile(64, 128, 32, 4, 3), Tile(64, 128, 32, 4, 3)),
     # Two products in a row. BK is also the width of the tile between them.
     "chained": (Tile(16, 64, 128, 4, 2), Tile(64, 128, 64, 4, 2), Tile(64, 128, 64, 4, 3)),
-    # An epilogue that holds a second tile, such as the input of a GELU, leaves room for less.
+    # A sum of products, or an epilogue that holds a second tile, leaves room for less.
     "backward": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
     "whole_rows": (Tile(16, 256, 64, 4, 3), Tile(64, 256, 64, 8, 3), Tile(64, 256, 64, 8, 3)),
     "weight_gradient": (Tile(64, 64, 64, 4, 3), Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3)),
