@@ -125,8 +125,10 @@ def _read_version_1(header: dict[str, Any], arrays: Arrays, backend: str) -> tup
 def _rehearse(state: State) -> None:
     """Forecast one series, which shows whether the parts of a file fit together."""
     describe(state)
+    panel = state.recent.select([np.argmax(state.roster.targeted)])
+    with suppress(CarnetError):  # the future of known columns may come only with `predict`
+        panel = data.with_future(panel, state.layout.horizon)
     with suppress(CarnetError, ImportError):  # `predict` says these itself
-        panel = state.recent.select([np.argmax(state.roster.targeted)])
         result = predicting.forecast(state, panel, [0.1])
         data.forecast_frame(result.panel, result.mean, quantiles=result.quantiles)
 

@@ -97,7 +97,9 @@ def outcome(source, path, seed):
         except Exception as error:
             error.add_note(f"{source.name}, seed {seed}: {change}")
             raise
-    return "a flipped bit was read" if change == "a flipped bit" else "forecast"
+    if change == "a flipped bit" and opened(source)[0]["version"] > 1:
+        return "a flipped bit went unnoticed"
+    return "forecast"
 
 
 if __name__ == "__main__":

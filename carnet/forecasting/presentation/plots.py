@@ -1,7 +1,7 @@
 """Figures of forecasts and backtests. They leave pyplot and matplotlib's settings alone."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,8 @@ def save(figure: Figure, path: Path) -> None:
 
 def choose(panel: Panel, series: Any, usual: int = USUAL_SERIES) -> list[int]:
     """The positions of the named `series`, or else of the largest."""
+    if series is None and len(panel.channels) <= usual:
+        return [*range(len(panel.channels))]
     if series is None:
         values = panel.values
         seen = ~np.isnan(values.data[:, 0])
@@ -83,8 +85,7 @@ def draw_forecast(forecast: Forecast, asked: Uncertainty, series: Any = None) ->
     heights = []
     for strip in strips:
         heights += [_SERIES_HEIGHT, *[_INPUT_HEIGHT * inputs] * strip]
-    figure = _Figure(figsize=(11, 0.9 + 1.15 * sum(heights)), layout="constrained")
-    rows = iter(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
+    figure, rows = _rows(heights)
     bands = asked.bands(forecast.quantiles)
     for index, strip in zip(shown, strips, strict=True):
         axes, end = next(rows), int(panel.ends[index])
@@ -111,12 +112,10 @@ def draw_backtest(backtest: Backtest, series: Any = None) -> Figure:
     """A row for each series with its latest windows, and one for the error at each step."""
     run, panel = backtest.windows, backtest.windows.panel
     shown, horizon = choose(panel, series, USUAL_SERIES - 2), run.mean.shape[-1]
-    figure = _Figure(figsize=(11, 0.9 + 1.15 * _SERIES_HEIGHT * (len(shown) + 1)))
-    figure.set_layout_engine("constrained")
-    *rows, last = figure.subplots(len(shown) + 1)
+    figure, rows = _rows([_SERIES_HEIGHT] * (len(shown) + (horizon > 1)))
     bands = Uncertainty(backtest.levels).bands(run.quantiles)
-    for axes, index in zip(rows, shown, strict=True):
-        origins = run.origins[:, index]
+    for index in shown:
+        axes, origins = next(rows), run.origins[:, index]
         windows = [len(origins) - 1]  # the latest that do not overlap
         for window in reversed(range(len(origins))):
             apart = origins[window] + horizon <= origins[windows[-1]]
@@ -137,14 +136,22 @@ def draw_backtest(backtest: Backtest, series: Any = None) -> Figure:
                 readable(each.absolute[index].sum() / count) for each in backtest.errors
             )
             axes.set_title(f"MAE {ours}, baseline {theirs}", loc="right", size=9, color=_FAINT)
-
-    by_step = backtest.metrics_by_step
-    last.plot(by_step["mae"], color=_FORECAST, marker=".")
-    label = f"baseline: {backtest.baseline}"
-    last.plot(by_step["baseline_mae"], color=_INPUT, marker=".", linewidth=1, label=label)
-    _dress(last, by_step.index.to_numpy(), "MAE at each step ahead, over all windows and series")
-    last.set_ylim(0, 1.1 * last.get_ylim()[1])
+    if horizon > 1:
+        _draw_errors(next(rows), backtest)
     return _finish(figure, _left_out(len(shown), len(panel.channels), series))
+
+
+def _rows(heights: list[float]) -> tuple[Figure, Iterator[Axes]]:
+    figure = _Figure(figsize=(11, 0.9 + 1.15 * sum(heights)), layout="constrained")
+    return figure, iter(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
+
+
+def _draw_errors(axes: Axes, backtest: Backtest) -> None:
+    by_step, label = backtest.metrics_by_step, f"baseline: {backtest.baseline}"
+    axes.plot(by_step["mae"], color=_FORECAST, marker=".")
+    axes.plot(by_step["baseline_mae"], color=_INPUT, marker=".", linewidth=1, label=label)
+    _dress(axes, by_step.index.to_numpy(), "MAE at each step ahead, over all windows and series")
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
 
 
 def _draw_values(axes: Axes, times: np.ndarray, values: np.ndarray, label: str) -> None:
