@@ -18,6 +18,7 @@ from carnet.model.parity import random_model
 from carnet.training.plan import Plan
 from carnet.training.scoring import score
 from carnet.training.step import Step
+from carnet.training.trainer import seeded
 from carnet.training.windows import Windows
 
 from .audit import DEVICE, as_on_a_card, require_extension
@@ -229,9 +230,7 @@ class TestSelfCheck:
         values = normal(30, config.channels)
         values[:, 1:4], values[:, 4:6] = 0, 0.1
         values[:, 6:9] = 50 + values[:, 6:9] * 1e-4
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            model = CARNet(config, "fused")
+        model = seeded(lambda: CARNet(config, "fused"), 0)
         train_and_score(model, values, batch, precision=precision, loss="l1")
         assert set(selfcheck._by_variants.values()) == {""}
 

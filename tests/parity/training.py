@@ -23,6 +23,7 @@ from carnet.paper.settings import authors_settings
 from carnet.training.plan import Plan
 from carnet.training.scoring import score
 from carnet.training.step import Step
+from carnet.training.trainer import seeded
 from carnet.training.windows import Windows
 
 from .audit import DEVICE, as_on_a_card, require_extension
@@ -32,10 +33,10 @@ __all__ = ["test_training_losses_follow_the_twins"]
 
 def train(config, windows, plan, steps, kernels):
     """Yield the model, and then each step's loss. The kernels fail rather than fall back."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(plan.seed)
-        model, order = CARNet(config, "fused").to(DEVICE), torch.randperm(len(windows))
-    yield model
+    model, order = seeded(
+        lambda: (CARNet(config, "fused"), torch.randperm(len(windows))), plan.seed
+    )
+    yield model.to(DEVICE)
     step = None
     for index in range(steps):
         with as_on_a_card() as patch, selfcheck.strict(), dispatch.forced(kernels=kernels):
