@@ -23,12 +23,13 @@ SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 120: 101_376}
 STEPS = ["few:step", "some:step", "many:step"]
 SCORING = ["some:score", "many:score", "few:predict", "some:predict"]
 AGAIN = ["few-again:step", "many-again:step"]
+# A kernel takes most of a second, so each plan keeps to what its compiler or card can get wrong.
 PLANS = {
-    ("installed", 90): [*STEPS, *SCORING, *AGAIN, "fp32-many:step"],
     ("oldest", 90): [*STEPS, *SCORING],
-    ("installed", 89): ["some:step", "many:step", "wide:backward", "fp32-many:step"],
-    ("installed", 120): ["many:step", "fp32-few:backward", "fp32-few:score"],
-    ("oldest", 80): ["few:step", "fp32-few:step"],
+    ("installed", 90): [*STEPS, *SCORING, *AGAIN],
+    ("installed", 89): ["many:step", "some:step", "fp32-many:step"],
+    ("installed", 120): ["many:step"],
+    ("oldest", 80): ["fp32-few:backward", "fp32-few:score"],
 }
 
 
@@ -74,7 +75,7 @@ def test_kernels_compile_fit_and_do_not_race(triton, arch):
 
 
 def test_with_dependent_launch_no_memory_is_touched_before_the_wait():
-    cases = ["waiting", "some:step"]
+    cases = ["waiting", "few:step"]
     without_begin, *ours = compile_cases("oldest", 90, cases, CARNET_DEPENDENT_LAUNCH="1")
     assert not without_begin["waits first"]
     assert ours

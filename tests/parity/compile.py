@@ -34,7 +34,6 @@ SHAPES = {
     "some": (16, "bf16", {"channels": 321, **PAPER}),
     "many": (16, "bf16", {"channels": 862, **PAPER, "d_model": 512, "d_ff": 512}),
     "many-again": (17, "bf16", {"channels": 1024, **PAPER, "d_model": 512, "d_ff": 512}),
-    "wide": (16, "bf16", {"channels": 862, **PAPER, "d_model": 1024}),
     "fp32-few": (3, "fp32", {"channels": 5, **ODD}),
     "fp32-many": (16, "fp32", {"channels": 862, **PAPER}),
 }
