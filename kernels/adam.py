@@ -95,7 +95,7 @@ def _advance(
 ) -> None:
     """Count this program as having read the step number. The last one to do so overwrites it."""
     tl.debug_barrier()
-    STEP, POSITION, ARRIVALS = FIELDS
+    STEP, POSITION, ARRIVALS = FIELDS[0], FIELDS[1], FIELDS[2]  # Triton 3.6 cannot unpack it
     if tl.atomic_add(current + ARRIVALS, 1) == tl.num_programs(0) - 1:
         step, position = tl.load(current + STEP), tl.load(current + POSITION)
         tl.debug_barrier()
