@@ -53,6 +53,14 @@ def read_channels(
     return values, labels
 
 
+def read_column(column: pd.Series, spelling: Spelling, notes: list[str]) -> np.ndarray:
+    """The values [rows, 1] of a column that must hold numbers."""
+    if column.dtype.kind in "fiub":
+        values = column.to_numpy(np.float64, copy=True, na_value=np.nan)
+        return _blanked(values[:, None], spelling, notes)
+    return read_channels(column.to_frame(), {str(column.name)}, spelling, notes, required=True)[0]
+
+
 def without_fillers(
     values: np.ndarray, labels: pd.Index, wanted: Collection[str], notes: list[str]
 ) -> tuple[np.ndarray, pd.Index]:

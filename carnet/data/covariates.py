@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from carnet.data.columns import read_channels
+from carnet.data.columns import read_column
 from carnet.data.keys import factorized
 from carnet.data.missing import MARKERS, markers_of
 from carnet.data.notes import counted, listed
@@ -94,10 +94,7 @@ def _numbers(column: pd.Series, spelling: Spelling, notes: list[str]) -> tuple[n
         codes, words = _words(column)
         if {word.lower() for word in words} - BLANKS <= _TRUTH.keys():
             return np.array([_TRUTH.get(word.lower(), np.nan) for word in words])[codes], True
-    numbers = read_channels(column.to_frame(), {str(column.name)}, spelling, notes, required=True)[
-        0
-    ]
-    return numbers[:, 0], column.dtype.kind == "b"
+    return read_column(column, spelling, notes)[:, 0], column.dtype.kind == "b"
 
 
 def with_holidays(panel: Panel, until: np.ndarray | None = None) -> Panel:

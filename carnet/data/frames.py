@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from carnet.data.columns import ends_in_a_total, read_channels, without_fillers
+from carnet.data.columns import ends_in_a_total, read_channels, read_column, without_fillers
 from carnet.data.covariates import read_covariates, with_holidays
 from carnet.data.grid import ABSENT, check_memory, check_pace
 from carnet.data.notes import counted, listed
@@ -139,11 +139,15 @@ def _read_values(
     covariates = {*columns.known, *columns.past}
     names = [name for name in columns.value or rows.named if name in rows.named]
     names = [name for name in names if name not in covariates]
-    if len(names) < frame.shape[1] or columns.value:
-        frame = frame.iloc[:, frame.columns.get_indexer([rows.named[name] for name in names])]
     if columns.value and (extra := rows.named.keys() - covariates - set(names)):
         extra_names = listed(name for name in rows.named if name in extra)
         notes.append(f"Left out columns that are neither values nor covariates: {extra_names}.")
+    chosen = [rows.named[name] for name in names]
+    if len(columns.value) == len(names) == 1:
+        labels = frame.columns[[frame.columns.tolist().index(chosen[0])]]
+        return read_column(frame[chosen[0]], table.spelling, notes), labels
+    if len(names) < frame.shape[1] or columns.value:
+        frame = frame.iloc[:, frame.columns.get_indexer(chosen)]
     wanted = {*columns.value, *columns.targets, *(like.channels if like and not rows.names else ())}
     values, labels = read_channels(frame, wanted, table.spelling, notes, bool(columns.value))
     return without_fillers(values, labels, wanted, notes) if table.file else (values, labels)

@@ -144,14 +144,14 @@ def read_keys(
     """Each row's series, numbered in the order of their first rows, and each series' ids."""
     codes, levels = [], []
     for label in labels:
-        code, level = factorized(frame[label])
+        code, level = factorized(column := frame[label])
         if code.min() < 0:
             raise CarnetError(f"Some rows have no {label}. Name their series, or remove them.")
         if tidy:
             again, level = _tidied(level).factorize()
             code = again[code]
         codes.append(code)
-        levels.append(level if tidy else level.astype(frame[label].dtype))
+        levels.append(level if tidy or level.dtype == column.dtype else level.astype(column.dtype))
     series = _joined(codes)
     if len(labels) > 1:
         firsts = np.flatnonzero(np.diff(np.maximum.accumulate(series), prepend=-1))

@@ -187,22 +187,22 @@ def _long(
     heads, members = _groups(panel)
     group, window = np.nonzero((origins[:, heads] > panel.first[heads] - (not cutoffs)).T)
     series, starts = heads[group], origins[window, heads[group]]
+    series = series.repeat(horizon)
     ids: Any = form.ids
-    columns = [(label, column.take(series.repeat(horizon))) for label, column in ids.items()]
+    columns: list[tuple[Any, Any]] = [*ids.take(series).reset_index(drop=True).items()]
     times = [(form.time_name, (starts[:, None] + np.arange(horizon)).ravel())]
     for name, ticks in times + [("cutoff", (starts - 1).repeat(horizon))] * cutoffs:
-        stamps = _as_given(own_stamps(panel, series.repeat(horizon), ticks), form)
-        columns.append((name, pd.Series(stamps)))
+        columns.append((name, pd.Series(_as_given(own_stamps(panel, series, ticks), form))))
     for label, member in members.items():
-        plain = label == "y" and len(members) == 1  # as in neuralforecast
+        own = member[group]
+        plain = label == "y" and len(members) == 1  # named as in neuralforecast
+        names = {"": MODEL, "-truth": label} if plain else {"": label}
         for suffix, part in parts.items():
-            name = f"{MODEL if plain else label}{suffix}" if suffix or plain else label
-            cells = np.where(member[group, None] < 0, np.nan, part[window, member[group]])
-            columns.append(
-                ("y" if plain and suffix == "-truth" else name, pd.Series(cells.ravel()))
-            )
+            cells = part[window, own]
+            cells[own < 0] = np.nan
+            columns.append((names.get(suffix, f"{names['']}{suffix}"), cells.ravel()))
     _check_names([name for name, _ in columns])
-    return pd.DataFrame({name: cells.reset_index(drop=True) for name, cells in columns}, copy=False)
+    return pd.DataFrame(dict(columns), copy=False)
 
 
 def _wide(
