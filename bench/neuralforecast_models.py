@@ -4,8 +4,8 @@
 
 All three get the same sizes, loss, steps and windows, and nothing is tuned. The first 70% of rows
 train and set each channel's scale, and every window of the last 20% is scored. Times include
-neuralforecast's own handling of the data. FILE is ETTh1 in the folder CARNET_DATA, or else in
-../shared/data. Rows go to bench/results/neuralforecast.csv.
+neuralforecast's own handling of the data. FILE is ETTh1 unless it is given.
+Rows go to bench/results/neuralforecast.csv.
 """
 
 import logging
@@ -21,7 +21,7 @@ from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import MSE
 from neuralforecast.models import SOFTS, iTransformer
 
-from bench.forecaster import DATA, FILES
+from bench.forecaster import etth1
 from bench.speed.results import FOLDER, Result, Results
 from carnet import read_series
 from carnet.integrations.neuralforecast import CARNet, add_phase
@@ -58,7 +58,7 @@ def measure(model: Any, df: pd.DataFrame, training: int, test: int) -> dict[str,
 
 
 def main(
-    file: Annotated[Path, typer.Argument(help="A file with no gaps.")] = DATA / FILES["ETTh1"],
+    file: Annotated[Path | None, typer.Argument(help="A file with no gaps.")] = None,
     cycle: int = 24,
     lookback: int = 96,
     horizon: int = 96,
@@ -70,6 +70,7 @@ def main(
 ) -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
+    file = file or etth1()
     wide = read_series(file).reset_index(drop=True)
     training, test = int(0.7 * len(wide)), int(0.2 * len(wide))
     wide = (wide - wide[:training].mean()) / wide[:training].std(ddof=0)
