@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from carnet.data import Panel
 from carnet.data.notes import listed
@@ -16,6 +17,7 @@ from carnet.forecasting.recipes.learning import Progress
 from carnet.forecasting.scoring.calibration import Calibration
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import Roster, State, contents
+from carnet.model.precision import autocast
 from carnet.training.devices import check_unshared, pick_device
 
 __all__ = ["Job", "fit", "prepare"]
@@ -72,7 +74,8 @@ def fit(job: Job, checkpoint: Path | None = None, progress: Progress | None = No
     job.parallel.agree(use_of_a_checkpoint=checkpoint is None)
     job.pipeline.to(job.device)
     recipe = paper if job.pipeline.plain else auto
-    roster, baseline, validation, candidates = recipe.fit(job, checkpoint, progress)
+    with autocast(torch.float32, job.device):
+        roster, baseline, validation, candidates = recipe.fit(job, checkpoint, progress)
     recent = updating.recent_rows(job.panel, job.layout)
     return State(job.pipeline, recent, roster, baseline, validation, candidates, job.parallel)
 
@@ -96,6 +99,11 @@ def _unlike(settings: Settings, panel: Panel, start: State) -> str | None:
         start.recent.past_columns,
     ):
         return "has other inputs"
+    if (
+        not start.pipeline.plain
+        and 2 * start.layout.window <= auto.layout_for(settings, panel, start.layout.cycle).window
+    ):
+        return "was sized for a much shorter history"
     return None
 
 

@@ -13,14 +13,14 @@ def check_training(config: CARNetConfig, batch_size: int, rows: int, device: tor
     d, core, wide = config.d_model, config.d_core, config.d_ff
     weights = config.layers * d * (7 * d + core + 2 * wide + config.lookback)
     weights += d * (config.lookback + config.horizon) + config.cycle * config.channels
-    saved = 2 * (config.lookback + config.horizon) + config.layers * (10 * d + 2 * (core + wide))
-    step = 4 * batch_size * config.channels * saved
+    # Windows are read in place, and the aggregation keeps only the rows that it drew.
+    step = 4 * batch_size * config.channels * config.layers * (4 * d + wide)
     _check(
         {
             f"{rows:,} rows of {config.channels:,} channels. Use fewer rows or channels": (
-                8 * rows * config.channels
+                4 * rows * config.channels
             ),
-            f"{weights:,} weights. Use a shorter cycle or a smaller model": 20 * weights,
+            f"{weights:,} weights. Use a shorter cycle or a smaller model": 16 * weights,
             f"a batch of {batch_size:,} x {config.channels:,} channels. Use a smaller batch_size "
             "or d_model, or fewer channels": step,
         },

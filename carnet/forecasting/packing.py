@@ -10,7 +10,7 @@ from torch import nn
 
 from carnet.data import Panel, Ragged
 from carnet.forecasting.inputs.covariates import Coding
-from carnet.forecasting.inputs.layout import Layout, Lead, Season
+from carnet.forecasting.inputs.layout import Layout, Lead, Season, Wave
 from carnet.forecasting.inputs.scaling import WILD, Scaler
 from carnet.forecasting.members.networks import Networked, Seasonal, Sizes
 from carnet.forecasting.members.plain import LEVELS
@@ -192,9 +192,9 @@ def _member(
 
 
 def _layout(claimed: dict[str, Any], arrays: Arrays) -> Layout:
-    kinds = {"near": Season, "distant": Season, "leads": Lead}
+    kinds = {"near": Season, "distant": Season, "waves": Wave, "leads": Lead}
     parts = {name: tuple(kind(*each) for each in claimed[name]) for name, kind in kinds.items()}
-    layout = Layout(**claimed | parts | {"waves": tuple(claimed["waves"])})
+    layout = Layout(**claimed | parts)
     sound = arrays["baseline.widths"].shape == (len(LEVELS), layout.horizon)
     sound &= 0 < layout.window <= max(2 * layout.lookback, 4) and layout.window < 2**20
     sound &= all(

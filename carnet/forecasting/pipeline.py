@@ -43,7 +43,7 @@ class Pipeline(nn.Module):
         return self.probabilities.device
 
     def adopt(self, members: Sequence[nn.Module], weights: Sequence[float]) -> None:
-        self.members = nn.ModuleList(members).to(self.device).eval()
+        self.members = nn.ModuleList(members).to(self.device, torch.float32).eval()
         self.weights = tuple(weights)
 
     def copy(self) -> "Pipeline":
@@ -100,9 +100,9 @@ class Pipeline(nn.Module):
             quantiles = self.members[0](batch, parallel or Parallel())
         else:
             evidence, parts = self.examiner(batch), zip(self.members, self.weights, strict=True)
-            quantiles = sum(weight * member(batch, evidence) for member, weight in parts)
+            quantiles = sum(weight * member(batch, evidence) for member, weight in parts if weight)
         values, seen = batch.window
-        still = (batch.steady > 0) & (values.abs().amax(0) == 0)
+        still = (batch.steady > 0) & (values[-self.layout.lookback :].abs().amax(0) == 0)
         return quantiles.masked_fill(still, 0) + 0 / seen.amax(0), batch.floor
 
     def point(self, quantiles: Tensor) -> Tensor:

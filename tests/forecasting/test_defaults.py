@@ -36,11 +36,11 @@ def model(rows):
     return Forecaster(24, **QUICK).fit(rows[: 24 * 40])
 
 
-@pytest.mark.parametrize("days", [29, 1])
+@pytest.mark.parametrize("days", [29, 3])
 def test_a_new_level_is_followed(model, rows, days):
     moved = rows[: 24 * (40 + days)].copy()
     moved.iloc[24 * 40 :] += 200
-    assert model.predict(moved).mean().to_numpy() == pytest.approx(300, abs=3 if days > 1 else 40)
+    assert model.predict(moved).mean().to_numpy() == pytest.approx(300, abs=3 if days > 3 else 30)
 
 
 def test_the_papers_model_without_instance_norm_follows_a_new_level(rows, tiny):

@@ -85,6 +85,16 @@ def test_a_forecast_reads_nothing_after_its_cutoff(model, rows):
     assert torch.equal(first.floor, second.floor)
 
 
+def test_the_callers_default_type_and_autocast_change_nothing(model, rows):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"), torch.no_grad():
+            result = Forecaster(7, **SMALL).fit(rows.iloc[:180, :36]).predict()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_allclose(result, model.predict(), rtol=0.02)
+
+
 def test_dropout_is_a_setting_that_acts(model, rows):
     other = Forecaster(7, embedding_dropout=0.5, **SMALL).fit(rows.iloc[:180, :36])
     assert other.history_[0]["val_loss"] == model.history_[0]["val_loss"]
@@ -117,6 +127,12 @@ def test_a_warm_start_takes_new_series_and_few_steps(model, rows, monkeypatch):
 def test_a_model_of_another_kind_is_no_start(model, rows, tiny):
     with pytest.warns(UserWarning, match="Trained afresh, since the model .* another kind"):
         tiny(7, epochs=1).fit(rows.iloc[:, :36], start_from=model)
+
+
+def test_a_model_of_a_much_shorter_history_is_no_start(rows):
+    early = Forecaster(7, epochs=1).fit(rows.iloc[:20, :2])
+    with pytest.warns(UserWarning, match="much shorter history"):
+        assert Forecaster(7, epochs=1).fit(rows.iloc[:, :2], start_from=early).lookback_ == 112
 
 
 def test_an_update_forecasts_one_window_for_each_new_row(model, rows, monkeypatch):

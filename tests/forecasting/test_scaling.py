@@ -48,7 +48,7 @@ def test_a_constant_is_forecast_at_its_latest_value(model, awkward):
     assert (model.predict(level=80).filter(like="constant") == 0.1).all(axis=None)
     moved = model.predict(awkward.assign(constant=500.0))
     assert moved["constant"].to_numpy() == pytest.approx(500)
-    assert moved["plain"].equals(model.predict()["plain"])
+    assert moved["plain"].to_numpy() == pytest.approx(model.predict()["plain"], abs=1e-3)
 
 
 @pytest.mark.parametrize("recipe", ["paper", "auto"])

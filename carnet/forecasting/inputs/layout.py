@@ -22,6 +22,17 @@ class Season(NamedTuple):
     repeats: int  # how many of them are read
     exact: float  # its true length in steps
 
+    def wave(self, harmonic: int) -> "Wave":
+        lengths = 1 if self.exact == self.steps else _ERA
+        return Wave(harmonic * lengths, round(lengths * self.exact))
+
+
+class Wave(NamedTuple):
+    """A sine of the calendar, in whole numbers so that its phase is exact at any date."""
+
+    turns: int
+    steps: int  # in which it makes them
+
 
 class Lead(NamedTuple):
     """A past input that runs ahead of the series, and so is known for some steps to come."""
@@ -39,7 +50,7 @@ class Layout:
     cycle: int  # the pattern that the data showed, or 1
     near: tuple[Season, ...] = ()  # shortest first, and each a multiple of the one before
     distant: tuple[Season, ...] = ()
-    waves: tuple[float, ...] = ()  # the periods of the calendar's sines, in steps
+    waves: tuple[Wave, ...] = ()
     day: int = 0  # steps in a day if the weekday is an input, or else 0
     week: int = 0
     leads: tuple[Lead, ...] = ()
@@ -55,14 +66,14 @@ class Layout:
     @property
     def kept_rows(self) -> int:
         """The rows needed to score every window that a new row completes."""
-        return self.lookback + self.horizon
+        return max(self.lookback, self.window) + self.horizon
 
     @property
     def period(self) -> int:
         """The steps after which every input made from the position repeats."""
-        lengths = [self.cycle, self.week or 1, *(season.steps for season in self.near)]
-        eras = [round(_ERA * each.exact) for each in self.seasons if each.name == "year"]
-        return math.lcm(*lengths, *(each.steps for each in self.distant), *eras)
+        return math.lcm(
+            self.cycle, self.week or 1, *(each.steps for each in (*self.near, *self.waves))
+        )
 
 
 def calendar_seasons(clock: Clock | None) -> list[Season]:
@@ -94,9 +105,8 @@ def choose_layout(
     lengths: np.ndarray,
     horizon: int,
     cycle: int,
-    *,
-    only_cycle: bool = False,
-    lookback: int | None = None,
+    only_cycle: bool,
+    lookback: int | None,
 ) -> Layout:
     """The layout for series of these `lengths`, in which `cycle` was found or asked for.
 
@@ -119,21 +129,21 @@ def choose_layout(
     wanted = max(4 * horizon, 4 * longest, 8 * (near[0].steps if near else 1), 48)
     if clock is None or clock.unit != "month":
         wanted = max(wanted, 112)
-    wanted = min(lookback or wanted, reach, max(LONGEST_WINDOW, lookback or 0))
+    wanted = min(lookback or wanted, reach, LONGEST_WINDOW * (4 if lookback else 1))
     window = longest * max(math.ceil(max(wanted, 4) / longest), 1)
     near = [season._replace(repeats=window // season.steps) for season in near]
     distant = [each._replace(repeats=min(3, reach // each.steps)) for each in distant]
     furthest = [each.repeats * each.steps + NEIGHBOURS * longest for each in distant]
 
     named = {season.name: season for season in seasons}
-    waves: list[float] = []
+    waves: list[Wave] = []
     for season in seasons:
         if season.name != "week" and rows >= 1.9 * season.exact:
             harmonics = 2 if season.name == "year" and season.steps > 400 else 4
             count = min(harmonics, season.steps // 2)
-            waves += [season.exact / harmonic for harmonic in range(1, count + 1)]
+            waves += [season.wave(harmonic) for harmonic in range(1, count + 1)]
     if "year" in named and 250 <= named["year"].steps <= 366 and rows >= named["year"].steps:
-        waves += [named["year"].exact / harmonic for harmonic in (12, 24)]  # the day of the month
+        waves += [named["year"].wave(harmonic) for harmonic in (12, 24)]  # the day of the month
     week = named["week"].steps if "week" in named and rows >= 2 * named["week"].steps else 0
     day = named["day"].steps if "day" in named else 1
     if cycle == 1 and near and near[0].name == "year":

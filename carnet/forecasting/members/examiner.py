@@ -30,8 +30,7 @@ class Examiner(nn.Module):
         self.latest = constant(fading(min(rows, _LATEST), [3, 16]).T[..., None])
         self.lag = lag = min(layout.near[0].steps if layout.near else 3, rows // 2)
         self.growing = constant(fading(rows - lag, [lag / 4, lag, 4 * lag]))
-        turns = torch.tensor([1 / period for period in layout.waves], dtype=torch.float64)
-        self.turns = nn.Buffer(turns[:, None, None], persistent=False)
+        self.waves = nn.Buffer(torch.tensor(layout.waves).long().view(-1, 2, 1), persistent=False)
 
     def forward(self, batch: Batch) -> Evidence:
         found, steps, seen = Findings(), batch.steps, batch.window.seen
@@ -40,7 +39,7 @@ class Examiner(nn.Module):
         bottom = torch.minimum(((batch.zero - centre) / scale).clamp(min=-30), lowest)
         floored = (batch.floor == batch.zero).float()
         found.by_window += [floored[None], squash(torch.stack([bottom, lowest, highest]))]
-        ahead = steps[:, None] + 1.0
+        ahead = steps[:, None].float() + 1
         damped = ahead / (1 + ahead / (4 * self.layout.horizon))
         timing = torch.stack([2 * ahead / self.layout.horizon - 1, 2 * ahead.rsqrt() - 1])
         found.by_step += [timing.expand(-1, -1, seen.shape[1]), *self._calendar(batch)]
@@ -120,15 +119,19 @@ class Examiner(nn.Module):
         return rates[:2] / lag
 
     def _calendar(self, batch: Batch) -> list[Tensor]:
-        layout, inputs = self.layout, []
-        position = (batch.position.flatten() + batch.steps[:, None]) % layout.period
+        layout, inputs, position = self.layout, [], batch.position.flatten()
         if layout.waves:
-            turns = position * self.turns
-            angle = (turns - turns.floor()).float() * math.tau
+            turns, length = self.waves.unbind(1)
+            start, ahead = (
+                (each % length * turns % length).float() / length
+                for each in (position, batch.steps)
+            )
+            angle = (start[:, None] + ahead[..., None]) * math.tau
             inputs += [angle.sin(), angle.cos()]
         if layout.week:
             days = torch.arange(-(-layout.week // layout.day), device=position.device)
-            inputs.append((position % layout.week // layout.day == days[:, None, None]).float())
+            weekday = (position + batch.steps[:, None]) % layout.week // layout.day
+            inputs.append((weekday == days[:, None, None]).float())
         return inputs
 
 

@@ -42,12 +42,13 @@ class Sizes:
         nowhere = torch.zeros(1, dtype=torch.int64)
 
         def track(*width: int) -> Track:
-            return Track(torch.zeros(1, *width), nowhere, nowhere, nowhere)
+            return Track(torch.zeros(1, *width).float(), nowhere, nowhere, nowhere)
 
         inputs = (track(width) if width else None for width in (known, past))
-        tracks = Tracks(track(), *inputs, *torch.zeros(3, 1), nowhere)
+        tracks = Tracks(track(), *inputs, *torch.zeros(3, 1).float(), nowhere)
         batch = gather(tracks, examiner.layout, Cutoffs(*[nowhere[None]] * 5), nowhere)
-        found = examiner(batch)
+        with autocast(torch.float32, nowhere.device):
+            found = examiner(batch)
         counts = map(len, (found.anchors, found.terms, found.by_step, found.by_window))
         return cls(*counts, 0 if batch.past is None else batch.past.numel())
 
@@ -120,6 +121,7 @@ class Networked(Seasonal):
         self.skip = nn.Linear(config.lookback + sizes.past, self.basis.shape[1])
         self.context = nn.Linear(config.d_model, sizes.hidden, bias=False)
         self.curves = nn.Linear(CURVES - 1, sizes.hidden, bias=False)
+        self.own = nn.Parameter(torch.zeros(config.channels, sizes.hidden))
         with torch.no_grad():
             self.skip.weight.zero_(), self.skip.bias.zero_()
             self.trunk.project.weight[: self.basis.shape[1]] = 0
@@ -144,9 +146,11 @@ class Networked(Seasonal):
         tokens = tokens.flatten(0, 1).T.float()
         basis = self.basis[batch.steps]
         curves = basis @ apply(self.trunk.project, tokens).unflatten(0, (CURVES, -1))
-        lift = 0.1 * (curves[0] + basis @ apply(self.skip, inputs))
+        lift = 0.04 * (curves[0] + basis @ apply(self.skip, inputs))
         context = (self.curves.weight @ curves[1:].flatten(1)).unflatten(1, lift.shape)
-        return self.decode(evidence, context + (self.context.weight @ tokens)[:, None], lift)
+        own = F.embedding(columns.expand(samples).flatten(), self.own).T
+        context = context + (self.context.weight @ tokens + own)[:, None]
+        return self.decode(evidence, 0.5 * context, lift)
 
 
 def apply(layer: nn.Linear, x: Tensor) -> Tensor:

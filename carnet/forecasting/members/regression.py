@@ -40,7 +40,7 @@ class Regression(nn.Module):
         )
         gram, moment = inputs.mT @ inputs, (change @ inputs)[:, 0]
         count = weight.square().sum(0)[:, None]
-        identity = torch.eye(gram.shape[1], device=gram.device)
+        identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
         power = (gram * identity).sum(1)
         # An input that hardly moved in the window says nothing about a large move to come.
         reach = (known[:, rows:] - known[:, rows - 1 : rows]).square().mean(1)

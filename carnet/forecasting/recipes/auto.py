@@ -24,38 +24,41 @@ from carnet.forecasting.memory import check_training
 from carnet.forecasting.pipeline import Pipeline
 from carnet.forecasting.recipes import sizing
 from carnet.forecasting.recipes.job import Job, Outcome
-from carnet.forecasting.recipes.learning import Progress, best_epoch, train
+from carnet.forecasting.recipes.learning import CheckedEpoch, Progress, best_epoch, train
 from carnet.forecasting.recipes.lessons import Lessons, Schedule, Validation
 from carnet.forecasting.recipes.sampling import FEW, Sampler
 from carnet.forecasting.settings import Settings
-from carnet.forecasting.state import Roster
 from carnet.training.parallel import Parallel
 from carnet.training.recipes import Candidate
 from carnet.training.trainer import seeded
 
 _WIDTH = 32  # of the CARNet
+_ENOUGH = 10_000  # cutoffs to train on, from which the CARNet may have half of the weight
 _INFORMING = 0.3  # the most weight that series which only inform get, together, beside the targets
+
+
+def layout_for(settings: Settings, panel: Panel, cycle: int) -> Layout:
+    asked = settings.cycle is not None
+    return choose_layout(
+        panel.clock, panel.lengths, settings.horizon, cycle, asked, settings.lookback
+    )
 
 
 def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
     """A pipeline for `panel` with untrained members."""
-    given = {"only_cycle": settings.cycle is not None, "lookback": settings.lookback}
-    layout = choose_layout(panel.clock, panel.lengths, settings.horizon, cycle, **given)
+    layout, count = layout_for(settings, panel, cycle), len(panel.channels)
     fitted = panel.known.cut(None, panel.ends)  # the future rows must not shape the model
     known = Coding.measure(fitted, panel.known_columns, bend=True)
     past = Coding.measure(panel.past, panel.past_columns)
     if past.width:
         layout = replace(layout, leads=find_leads(panel.before(panel.ends - held), past, layout))
     pipeline = Pipeline(layout, known, past)
-    sizes, count = (
-        Sizes.of(pipeline.examiner, known.width, pipeline.past.width),
-        len(panel.channels),
-    )
+    sizes = Sizes.of(pipeline.examiner, known.width, past.width)
     config = sizing.choose_config(
         settings,
         _WIDTH,
         channels=count + 1 if count <= FEW else 1,
-        lookback=sizing.trunk_rows(settings, layout),
+        lookback=sizing.trunk_rows(settings, layout, len(panel)),
         horizon=CURVES * horizon_basis(layout).shape[1],
         cycle=layout.near[-1].steps if layout.near and panel.aligned else 1,
     )
@@ -67,7 +70,7 @@ def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
         ),
         settings.seed,
     )
-    pipeline.adopt(list(members), [0.5, 0.5])
+    pipeline.adopt(list(members), [1.0, 0.0])
     return pipeline
 
 
@@ -102,79 +105,63 @@ class _Course:
 
     def lessons(self, held: int, recency: float) -> Lessons:
         """From cutoffs whose steps stop `held` rows before the end."""
-        return self._lessons(self.weights, held + 1, self.furthest, held, recency, True)
+        job = self.job
+        sampler = Sampler(job.panel, job.layout, self.scored, held + 1, self.furthest, recency)
+        return Lessons(job.pipeline, self.tracks, sampler, self._send(self.weights), held)
 
     def held_out(self) -> Lessons:
-        held = self.job.held_rows
-        nearest = (min(self.job.layout.horizon, held) + 1) // 2
-        return self._lessons(self.scored, nearest, np.minimum(self.furthest, held), 0, 0, False)
+        job, held = self.job, self.job.held_rows
+        reach = (min(job.layout.horizon, held) + 1) // 2, np.minimum(self.furthest, held)
+        sampler = Sampler(job.panel, job.layout, self.scored, *reach, rehearse=False)
+        return Lessons(job.pipeline, self.tracks, sampler, self._send(self.scored))
 
-    def _lessons(
-        self,
-        weights: np.ndarray,
-        nearest: int,
-        furthest: np.ndarray,
-        held: int,
-        recency: float,
-        rehearse: bool,
-    ) -> Lessons:
-        job = self.job
-        sampler = Sampler(job.panel, job.layout, self.scored, nearest, furthest, recency, rehearse)
-        on_device = torch.tensor(weights, dtype=torch.float32, device=job.device)
-        return Lessons(job.pipeline, self.tracks, sampler, on_device, held)
-
-    def schedule(self) -> Schedule:
-        sampler = self.lessons(0, 0).sampler
-        cutoffs = int(sampler.choices.sum())
-        return sizing.choose_schedule(self.job.settings, self.job.layout, cutoffs, sampler.group)
+    def _send(self, weights: np.ndarray) -> Tensor:
+        return torch.tensor(weights, dtype=torch.float32, device=self.job.device)
 
     def train(
-        self,
-        name: str,
-        epochs: list[int],
-        lessons: Lessons,
-        schedule: Schedule,
-        validation: Validation | None,
-    ) -> list:
-        members, path = (
-            self.job.pipeline.members,
-            self.folder and self.folder / f"{name}.safetensors",
-        )
+        self, epochs: list[int], lessons: Lessons, schedule: Schedule, validation: Validation | None
+    ) -> list[list[CheckedEpoch]]:
+        members, parallel = self.job.pipeline.members, self.job.parallel
         if not lessons.sampler.choices.any():
             return [[] for _ in members]
-        return train(
-            members, epochs, lessons, schedule, self.job.parallel, validation, path, self.progress
-        )
+        path = self.folder and self.folder / f"{'members' if validation else 'latest'}.safetensors"
+        return train(members, epochs, lessons, schedule, parallel, validation, path, self.progress)
 
 
 def fit(job: Job, checkpoint: Path | None, progress: Progress | None) -> Outcome:
-    course = _Course(job, checkpoint, progress)
-    schedule = course.schedule()
-    outcome = _select(course, schedule) if job.start is None else _carry_on(job)
-    epochs = [
-        sizing.last_epochs(best_epoch(each.history), job.start is not None)
-        for each in outcome.candidates
-    ]
-    schedule = replace(schedule, rate=schedule.rate * sizing.LAST_RATE)
-    course.train("latest", epochs, course.lessons(0, sizing.LAST_RECENCY), schedule, None)
+    course, warm = _Course(job, checkpoint, progress), job.start is not None
+    lessons = course.lessons(0, sizing.LAST_RECENCY)
+    cutoffs, group = int(lessons.sampler.choices.sum()), lessons.sampler.group
+    schedule = sizing.choose_schedule(job.settings, job.layout, cutoffs, group)
+    outcome = _carry_on(job) if warm else _select(course, schedule)
+    one_pass = cutoffs / (schedule.count * schedule.samples * group)
+    bests = [best_epoch(each.history) for each in outcome.candidates]
+    epochs = [sizing.last_epochs(best, one_pass, warm) for best in bests]
+    course.train(epochs, lessons, replace(schedule, rate=schedule.rate * sizing.LAST_RATE), None)
     return outcome._replace(roster=replace(outcome.roster, trained=job.panel.ends))
 
 
 def _select(course: _Course, schedule: Schedule) -> Outcome:
     job, pipeline, held_out = course.job, course.job.pipeline, course.held_out()
     members, weights = list(pipeline.members), list(pipeline.weights)
-    histories: list = [[] for _ in members]
+    histories: list[list[CheckedEpoch]] = [[] for _ in members]
     if held_out.sampler.choices.any():
         validation = Validation(held_out, schedule)
         lessons = course.lessons(job.held_rows, sizing.RECENCY)
-        histories = course.train(
-            "members", [schedule.epochs] * len(members), lessons, schedule, validation
-        )
-        weights = _weigh([validation.forecast(each) for each in members], validation)
+        histories = course.train([schedule.epochs] * len(members), lessons, schedule, validation)
+        share = _share([validation.forecast(each) for each in members], validation)
+        # It has many more weights. On little data it may win here by luck, and then fail badly.
+        cutoffs = lessons.sampler.choices.sum()
+        share = round(float(min(share, cutoffs / (cutoffs + _ENOUGH))), 2)
+        weights = [round(1 - share, 2), share]
     pipeline.adopt(members, weights)
     candidates = [
         Candidate(
-            member.kind, history, min((e.val_mse for e in history), default=0.0), weight > 0, weight
+            member.kind,
+            [*history],
+            min((e.val_mse for e in history), default=0.0),
+            weight > 0,
+            weight,
         )
         for member, history, weight in zip(members, histories, weights, strict=True)
     ]
@@ -185,16 +172,15 @@ def _select(course: _Course, schedule: Schedule) -> Outcome:
     return Outcome(roster, *updating.compare(pipeline, job.panel, roster, windows), candidates)
 
 
-def _weigh(forecasts: list[Tensor], validation: Validation) -> list[float]:
-    """The mean of the mixtures of two members, each trusted by its loss.
+def _share(forecasts: list[Tensor], validation: Validation) -> float:
+    """The second member's share: the mean of all shares, each trusted by its mixture's loss.
 
     Losses within a per cent or so say little about which will do better later.
     """
     shares = np.linspace(0, 1, 11)
     losses = np.array([validation.scores(torch.lerp(*forecasts, each))[2] for each in shares])
     trust = np.exp(-(losses / (losses.min() + 1e-30) - 1).clip(0) / 0.008)
-    share = round(float(shares @ trust / trust.sum()), 2)
-    return [1 - share, share]
+    return float(shares @ trust / trust.sum())
 
 
 def _carry_on(job: Job) -> Outcome:
@@ -202,5 +188,5 @@ def _carry_on(job: Job) -> Outcome:
     assert job.start is not None
     start = replace(job.start, pipeline=job.pipeline, parallel=job.parallel)
     calibration = updating.update(start, job.panel).roster.calibration
-    roster: Roster = replace(job.roster, calibration=calibration)
+    roster = replace(job.roster, calibration=calibration)
     return Outcome(roster, start.baseline, start.validation, start.candidates)

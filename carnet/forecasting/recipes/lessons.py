@@ -73,7 +73,7 @@ def _moved(batch: Batch, age: Tensor, level: Tensor) -> Batch:
     """
     values, seen = batch.window
     ages = torch.arange(len(values), 0, -1, device=values.device).float()[:, None]
-    change = (ages - age.float()).clamp(0, 1) * seen * (level / 100 - 1)
+    change = (ages - age.float()).clamp(0, 1) * seen * (level.float() / 100 - 1)
     bottom = batch.zero.clamp(min=-20).minimum(values.amin(0))
     return batch._replace(window=Seen(values + change * (values - bottom), seen))
 

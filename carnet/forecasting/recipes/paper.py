@@ -33,7 +33,7 @@ from carnet.training.windows import Windows
 def plain_pipeline(networks: list[CARNet]) -> Pipeline:
     config, lookback = networks[0].config, max(each.config.lookback for each in networks)
     # The rows before the look-back fill a gap at its start.
-    layout = Layout(config.horizon, lookback, lookback + config.horizon, config.cycle)
+    layout = Layout(config.horizon, lookback, 2 * lookback, config.cycle)
     pipeline = Pipeline(layout, Coding.none(), Coding.none(), plain=True)
     pipeline.adopt([Plain(networks)], [1.0])
     return pipeline

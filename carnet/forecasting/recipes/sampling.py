@@ -10,7 +10,7 @@ from carnet.forecasting.inputs.layout import Layout
 FEW = 32  # series up to which every sample holds them all
 GROUP = 16  # series in a sample otherwise
 # The shares of windows that rehearse a new series, a silent one, and a change of level.
-_SHORTENED, _SILENCED, _MOVED = 0.05, 0.03, 0.08
+_SHORTENED, _SILENCED, _MOVED = 0.05, 0.03, 0.04
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Sampler:
     nearest: int
     furthest: np.ndarray  # [S]
     recency: float = 0.0  # above 0, later cutoffs are likelier
-    rehearse: bool = False
+    rehearse: bool = True
 
     @property
     def group(self) -> int:
@@ -35,7 +35,7 @@ class Sampler:
         return (self.furthest - self.nearest + 1).clip(0) * self.scored
 
     def cutoffs(self, random: np.random.Generator, count: int, samples: int) -> np.ndarray:
-        """For `count` steps, int64 [count, 7, samples, group]: the fields of `Cutoffs`, and two more.
+        """int64 [count, 7, samples, group]: the fields of `Cutoffs`, and two more.
 
         Those are how many rows ago the level is to have changed, and from what per cent of itself.
         """

@@ -15,13 +15,12 @@ from carnet.forecasting.settings import Settings, check_count
 from carnet.model.config import CARNetConfig
 from carnet.training.plan import Plan
 
-RECENCY, LAST_RECENCY = 0.5, 1.5
-LAST_RATE = 0.7
-RATE = 3e-3
-WINDOWS = 256
-STEPS = 8
-COUNT = 30
-LOOKBACK, _TRUNK_ROWS = 96, 168
+RECENCY, LAST_RECENCY = 0.3, 0.8  # the power by which a later cutoff is likelier
+LAST_RATE = 0.7  # of the first rate
+_RATE = 3e-3
+_WINDOWS, _STEPS = 256, 8  # in a training step, and of each one's horizon
+_EPOCH = 8, 30  # the fewest and most training steps
+_PAPER_ROWS, _TRUNK_ROWS = 96, 168
 _ROWS_PER_STEP = 512, 2048  # the useful range of batch x channels in the paper's training
 
 
@@ -76,17 +75,17 @@ def choose_config(settings: Settings, width: int, **shape: int) -> CARNetConfig:
     )
 
 
-def trunk_rows(settings: Settings, layout: Layout) -> int:
-    """How many of the window's rows the default's CARNet reads."""
-    return min(layout.window, settings.lookback or _TRUNK_ROWS)
+def trunk_rows(settings: Settings, layout: Layout, rows: int) -> int:
+    """How many of the window's rows the default's CARNet reads: few enough to train on them all."""
+    return min(layout.window, settings.lookback or _TRUNK_ROWS, max(rows // 3, 2))
 
 
-def choose_schedule(settings: Settings, layout: Layout, cells: int, group: int) -> Schedule:
-    """For `cells` cutoffs in all, of which a sample holds `group`."""
+def choose_schedule(settings: Settings, layout: Layout, cutoffs: int, group: int) -> Schedule:
+    """For so many `cutoffs` in all series, of which a sample holds `group`."""
     long = 2 if layout.window > 300 else 1  # a long window costs more than the steps after it
-    steps = min(layout.horizon, STEPS * long)
-    windows = min(WINDOWS // long, max(cells // 4, 32))
-    count = int(np.clip(COUNT * (cells / 20_000) ** 0.3, 8, COUNT))
+    steps = min(layout.horizon, _STEPS * long)
+    windows = min(_WINDOWS // long, max(cutoffs // 4, 32))
+    count = int(np.clip(_EPOCH[1] * (cutoffs / 20_000) ** 0.3, *_EPOCH))
     return Schedule(
         epochs=settings.epochs,
         patience=settings.patience,
@@ -94,21 +93,26 @@ def choose_schedule(settings: Settings, layout: Layout, cells: int, group: int) 
         samples=settings.batch_size or max(windows // group, 2),
         steps=steps,
         checks=max(count // 3, 2),
-        rate=float(settings.learning_rate or RATE),
+        rate=float(settings.learning_rate or _RATE),
         seed=settings.seed,
         precision=settings.precision,
     )
 
 
-def last_epochs(best: int, warm: bool) -> int:
-    """How long to train on all rows, for a member that was at its best in epoch `best`."""
-    return best // 4 + 1 if warm else best // 2 + 2
+def last_epochs(best: int, one_pass: float, warm: bool) -> int:
+    """How long to train on all rows, for a member that was at its best in epoch `best`.
+
+    Nothing checks these epochs, so they are many only where `one_pass` over the data takes as many.
+    """
+    if warm:
+        return best // 3 + 1
+    return max(best // 2 + 1, min(2 * best + 1, round(1.5 * one_pass), 20))
 
 
 def paper_lookback(settings: Settings, training_rows: int, cycle: int) -> int:
     # Instance norm takes the level from the look-back, and part of a day gives a biased one.
     two_days = 2 * (cycle // 7 if cycle % 7 == 0 else cycle)
-    wanted = two_days if LOOKBACK < two_days <= 336 else LOOKBACK
+    wanted = two_days if _PAPER_ROWS < two_days <= 336 else _PAPER_ROWS
     room = (training_rows - settings.horizon) // 4
     return settings.lookback or max(min(wanted, room), _shortest_lookback(settings.horizon))
 
@@ -137,4 +141,4 @@ def paper_plan(settings: Settings, config: CARNetConfig, windows: int) -> Plan:
 
 
 def _shortest_lookback(horizon: int) -> int:
-    return min(max(horizon // 2, 2), LOOKBACK)
+    return min(max(horizon // 2, 2), _PAPER_ROWS)

@@ -15,7 +15,7 @@ from torch import Tensor
 from carnet.forecasting.members.quantiles import pinball
 
 GRID = np.arange(-7, 12) * 0.2  # logarithms of the stretches
-POOLED_DOUBT, OWN_DOUBT = 4.0, 30.0  # in horizons of errors: with so many, half is believed
+_POOLED_DOUBT, _OWN_DOUBT = 5.0, 30.0  # in horizons of errors: with so many, half is believed
 _BLOCK = 2**14  # cells at a time
 
 
@@ -67,10 +67,16 @@ class Calibration:
         # Series err together, so many of them count for less than their number.
         evidence = self.horizons.sum() / max(np.count_nonzero(self.horizons), 1) ** 0.75
         overall, by_band = _best(self.pooled.sum(0)[None]), _best(self.pooled)
-        by_band = overall + (by_band - overall) * evidence / (evidence + 5 * POOLED_DOUBT)
-        pooled = by_band * evidence / (evidence + POOLED_DOUBT)
-        own = (_best(self.own) - overall) * self.horizons / (self.horizons + OWN_DOUBT)
+        pooled = _believed(overall, evidence / _POOLED_DOUBT)
+        pooled = pooled + _believed(by_band - overall, evidence / _OWN_DOUBT)
+        own = _believed(_best(self.own) - overall, self.horizons / _OWN_DOUBT)
         return np.exp(pooled[:, None] + own).astype(np.float32)
+
+
+def _believed(logarithm: np.ndarray, evidence: np.ndarray | float) -> np.ndarray:
+    """A stretch, shrunk towards none. A large one is less likely to be chance."""
+    evidence = evidence * (1 + 2 * logarithm**2)
+    return logarithm * evidence / (evidence + 1)
 
 
 def stretched(quantiles: Tensor, stretch: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class Windows(NamedTuple):
     def renew(
         self, calibration: Calibration, pipeline: Pipeline, truth: Tensor, worth: float
     ) -> Calibration:
-        knots = torch.tensor(pipeline.knots)
+        knots = torch.tensor(pipeline.knots, dtype=torch.float32)
         return calibration.renewed(knots, self.quantiles, self.floor, truth, worth)
 
 
@@ -76,7 +76,7 @@ def run(
     floor = quantiles.new_zeros(count, groups.size)
     for rows, columns in pieces[ranks.rank() :: parallel.count] if shared else pieces:
         piece = Cutoffs(*cutoffs[:, rows, columns])
-        with autocast(torch.float32, device):
+        with torch.inference_mode(), autocast(torch.float32, device):
             found = pipeline(tracks, piece, parallel if within else Parallel())
         for whole, part in zip((quantiles, floor), found, strict=True):
             whole[..., rows, columns] = part.unflatten(-1, piece.series.shape).cpu()
