@@ -14,6 +14,7 @@ from carnet.forecasting.members.smoothing import TINY, constant, fading, soft_me
 
 _LEAST_SCALE = 0.03  # of a window, in units of its series' usual change
 _SPIKE = 8.0  # mean absolute deviations, beyond which a lone value is cut
+_FAULT = 4.0  # times the size that it is cut to, beyond which it is left out
 _LATEST = 32  # rows whose median is a forecast
 
 
@@ -33,8 +34,8 @@ class Examiner(nn.Module):
         self.waves = nn.Buffer(torch.tensor(layout.waves).long().view(-1, 2, 1), persistent=False)
 
     def forward(self, batch: Batch) -> Evidence:
-        found, steps, seen = Findings(), batch.steps, batch.window.seen
-        shape, centre, scale = self._normalise(batch.window)
+        found, steps = Findings(), batch.steps
+        (shape, seen), centre, scale = self._normalise(batch.window)
         lowest, highest = shape.amin(0), shape.amax(0)
         bottom = torch.minimum(((batch.zero - centre) / scale).clamp(min=-30), lowest)
         floored = (batch.floor == batch.zero).float()
@@ -49,7 +50,7 @@ class Examiner(nn.Module):
 
         values, effect = shape, torch.zeros_like(ahead * bottom)
         if self.regression is not None:
-            values, effect = self.regression(found, batch, shape)
+            values, effect = self.regression(found, batch, Seen(shape, seen))
         rows = Rows(values, seen, bottom, effect, _LEAST_SCALE / scale)
         sigma, extremes = self.decomposition(found, rows, steps, damped)
         count = self.latest.shape[0]
@@ -87,7 +88,7 @@ class Examiner(nn.Module):
             shape=shape,
         )
 
-    def _normalise(self, window: Seen) -> tuple[Tensor, Tensor, Tensor]:
+    def _normalise(self, window: Seen) -> tuple[Seen, Tensor, Tensor]:
         """The window in its own units, with its centre and scale.
 
         Spikes are cut, twice over since they swell the scale, unless they recur or have lasted.
@@ -106,7 +107,8 @@ class Examiner(nn.Module):
                 real = torch.maximum(recurring, (lasting - centre).abs() * seen[-2])
                 limit = torch.maximum(_SPIKE * scale, 1.5 * real)
                 values = torch.maximum(torch.minimum(swing, limit), -limit) + centre * seen
-        return swing / scale, centre, scale
+        seen = seen * (_FAULT * limit - (window.values - centre).abs()).sign().clamp(min=0)
+        return Seen(swing * seen / scale, seen), centre, scale
 
     def _growth(self, found: Findings, positive: Tensor, seen: Tensor) -> Tensor:
         """Growth per step [2, N]: of the last few rows, and of a season, on the one before."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from carnet.forecasting.inputs.batch import Batch, known_rows
+from carnet.forecasting.inputs.batch import Batch, Seen, known_rows
 from carnet.forecasting.inputs.layout import Layout
 from carnet.forecasting.members.evidence import Findings, Term
 from carnet.forecasting.members.smoothing import constant, fading
@@ -28,11 +28,11 @@ class Regression(nn.Module):
         self.root = constant((weights / weights.max())[:, None] ** 0.5)
         self.recent = constant(fading(self.window, [(self.window / 3) ** (1 / 3)])[0])
 
-    def forward(self, found: Findings, batch: Batch, shape: Tensor) -> tuple[Tensor, Tensor]:
-        """`shape` [T, N] without the inputs' effect, and their effect [S, N] to come."""
+    def forward(self, found: Findings, batch: Batch, window: Seen) -> tuple[Tensor, Tensor]:
+        """`window` [T, N] without the inputs' effect, and their effect [S, N] to come."""
         rows, lag, known = self.rows, self.lag, batch.known
         assert known is not None
-        values, seen = shape[-rows:], batch.window.seen[-rows:]
+        values, seen = (each[-rows:] for each in window)
         weight = seen[lag:] * seen[:-lag] * self.root
         change = ((values[lag:] - values[:-lag]) * weight).T.contiguous()[:, None]
         inputs = (known[:, lag:rows] - known[:, : rows - lag]).mul_(
@@ -57,7 +57,7 @@ class Regression(nn.Module):
         if self.season > 1:
             usual = past.unflatten(0, (-1, self.season))[-4:].mean(0)
             found.terms.append(Term(future - usual[batch.steps % self.season]))
-        return (shape - past) * batch.window.seen, future
+        return (window.values - past) * window.seen, future
 
     def _changes(self, known: Tensor, steps: Tensor) -> Tensor:
         """[4 K, S, N]: each step's inputs, and how they differ from earlier and nearby rows."""

@@ -15,7 +15,8 @@ from torch import Tensor
 from carnet.forecasting.members.quantiles import pinball
 
 GRID = np.arange(-7, 12) * 0.2  # logarithms of the stretches
-_POOLED_DOUBT, _OWN_DOUBT = 5.0, 30.0  # in horizons of errors: with so many, half is believed
+_POOLED_DOUBT, _OWN_DOUBT = 10.0, 30.0  # in horizons of errors: with so many, half is believed
+_DRIFT = 0.1  # by which the best stretch differs from one period to the next
 _BLOCK = 2**14  # cells at a time
 
 
@@ -74,9 +75,9 @@ class Calibration:
 
 
 def _believed(logarithm: np.ndarray, evidence: np.ndarray | float) -> np.ndarray:
-    """A stretch, shrunk towards none. A large one is less likely to be chance."""
-    evidence = evidence * (1 + 2 * logarithm**2)
-    return logarithm * evidence / (evidence + 1)
+    """A stretch, shrunk towards none. A large one is no chance, and a small one will not last."""
+    evidence = evidence * (1 + 8 * logarithm**4)
+    return logarithm * evidence / (evidence + 1) * logarithm**2 / (logarithm**2 + _DRIFT**2)
 
 
 def stretched(quantiles: Tensor, stretch: Tensor) -> Tensor:
