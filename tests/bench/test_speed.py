@@ -100,9 +100,10 @@ def test_a_kernel_reads_its_windows_and_not_the_series():
 
     config, shorter = TINY.config, replace(TINY, windows=400)
     longer = replace(TINY, batch=TINY.batch + 1, windows=800)
-    # A row reads its window, and writes it normalised, its statistics and its embedding.
-    row = 4 * config.lookback + 2 * config.lookback + 8 + 2 * config.d_model
-    assert embed(longer) - embed(shorter) == config.channels * row + 8
+    # A row reads its window in fp32. It writes its statistics, and in bf16 the normalised window,
+    # the cycle, the embedding and its GELU. A sample reads its start and its phase.
+    row = 4 * config.lookback + 8 + 2 * (2 * config.lookback + 2 * config.d_model)
+    assert embed(longer) - embed(shorter) == config.channels * row + 16
 
 
 def test_parts_write_rows_tables_and_a_plot(tmp_path):
