@@ -31,7 +31,7 @@ PEAK, SENT = "peak MiB per rank", "KiB sent per rank"
 
 
 def sizes(channels: int) -> CARNetConfig:
-    """The model that `Forecaster` chooses for wide data."""
+    """The model that `recipe="paper"` chooses for wide data."""
     return CARNetConfig(channels, 96, HORIZON, CYCLE, d_model=64, d_core=32, d_ff=64)
 
 

@@ -30,6 +30,7 @@ from carnet.paper.datasets import DATASETS
 from carnet.paper.files import locate
 from carnet.training.devices import hardware
 
+RESULTS = Path(__file__).resolve().parent / "results"
 Part = Literal["help", "load", "predict", "forecast"]
 Rows = Iterator[dict[str, Any]]
 
@@ -90,7 +91,7 @@ PARTS = {"help": help_time, "load": load_time, "predict": predict_time, "forecas
 
 def main(
     parts: Annotated[list[Part] | None, typer.Argument(help="Without any, all.")] = None,
-    results: Path = Path(__file__).resolve().parent / "results",
+    results: Path = RESULTS,
 ) -> None:
     setup = {
         "device": hardware(torch.device("cpu")),
