@@ -95,7 +95,7 @@ def test_a_marker_is_missing_and_reported(series, tiny):
 def test_missing_cells_count_in_neither_loss_nor_score(series, tiny):
     data = series()
     data.loc[np.isin(data.index.hour, range(6, 13))] = np.nan  # filling makes these far too high
-    model = tiny(1, cycle=24, epochs=5).fit(data)
+    model = tiny(1, cycle=24, epochs=5, precision="fp32").fit(data)
     best = min(epoch["val_mse"] for epoch in model.history_)
     assert best == pytest.approx(model.validation_.mse, rel=1e-4)
 
