@@ -25,5 +25,5 @@ def test_the_tutorial_runs_and_both_ways_give_one_forecast(carnet, tmp_path, mon
     variable, options = shlex.split(assignment)[0].split("=")
     for line in lines:
         assert carnet(line.removeprefix("carnet").replace(f"${variable}", options))[0] == 0
-    written = pd.read_excel("next.xlsx")
+    written = pd.read_excel("next.xlsx", engine="openpyxl")
     pd.testing.assert_frame_equal(written, names["forecast"], check_dtype=False, atol=0.01)
