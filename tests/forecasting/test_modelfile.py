@@ -138,6 +138,22 @@ def test_a_version_1_file_still_gives_its_forecast():
     np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
+def test_a_version_2_file_still_gives_its_forecast():
+    path = VERSION_1.with_stem("version-2")
+    expected = pd.read_csv(path.with_suffix(".csv"), parse_dates=["day"])
+    result = Forecaster.load(path).predict(level=[80], quantiles=[0.5, 0.99])
+    assert_frame_equal(result, expected, check_dtype=False, rtol=1e-4)
+
+
+def test_a_version_1_model_can_be_updated_and_saved_anew(tmp_path):
+    model = Forecaster.load(VERSION_1, "cpu")
+    rows = model.predict()
+    model.update(rows).save(tmp_path / "model")
+    result = Forecaster.load(tmp_path / "model", "cpu").predict(level=80)
+    assert result.index[0] > rows.index[-1]
+    assert_frame_equal(result, model.predict(level=80))
+
+
 @pytest.mark.parametrize("kept", [0, 4, 500, -1])
 def test_a_truncated_file_is_refused(path, kept):
     path.write_bytes(path.read_bytes()[:kept])
