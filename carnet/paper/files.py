@@ -1,6 +1,7 @@
 """Find a dataset's file: in the folder CARNET_DATA, or else in a cache that downloads fill."""
 
 import gzip
+import logging
 import os
 import zlib
 from pathlib import Path
@@ -57,5 +58,10 @@ def _download(dataset: DatasetSpec, folder: Path) -> Path:
 
     path = folder / dataset.file
     path.unlink(missing_ok=True)  # it is empty, or `locate` would have taken it
-    pooch.retrieve(dataset.address, dataset.sha256, dataset.file, folder, downloader=fetch)
+    quiet = logging.Filter("carnet")  # pooch's own messages go straight to stderr
+    pooch.get_logger().addFilter(quiet)
+    try:
+        pooch.retrieve(dataset.address, dataset.sha256, dataset.file, folder, downloader=fetch)
+    finally:
+        pooch.get_logger().removeFilter(quiet)
     return path

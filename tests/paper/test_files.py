@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pooch
 import pytest
 
 from carnet import CarnetError
@@ -53,11 +54,14 @@ def served(port, page):
 
 
 @pytest.mark.parametrize("page", ["/good.csv", "/good.txt.gz"])
-def test_a_download_is_made_once(server, page):
+def test_a_download_is_made_once_and_quietly(server, page, monkeypatch):
+    logged = []
+    monkeypatch.setattr(pooch.get_logger(), "callHandlers", logged.append)
     dataset = served(server.server_port, page)
     assert locate(dataset) == locate(dataset) == cache_folder() / "ETTh1.csv"
     assert locate(dataset).read_bytes() == CONTENT
     assert server.requests == [page]
+    assert not logged
 
 
 @pytest.mark.parametrize("page", [*list(PAGES)[2:], "/absent.csv"])

@@ -1,5 +1,6 @@
 """Turn a table whose time runs across the columns into one whose time runs down the rows."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ import pandas as pd
 
 from carnet.data.notes import listed
 from carnet.data.text.dates import MONTHS, STAMP, parse_text
-from carnet.data.text.labels import TimeHeader
+from carnet.data.text.labels import READINGS_A_DAY, TimeHeader
 from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-_READINGS_A_DAY: tuple[int, ...] = (24, 48, 96, 144, 288)
+_NUMBERED_PART = re.compile(r"(?:w|wk|week|kw|m|month|day|hh|period)?[ _]?(\d{1,9})", re.IGNORECASE)
 
 
 def series_in_rows(
@@ -23,7 +24,7 @@ def series_in_rows(
 
     `timed` says that some column holds dates too.
     """
-    if header.kind not in ("years", "dates", "numbered steps"):
+    if header.kind not in ("years", "dates", "numbered steps", "periods"):
         return None
     cells = frame.iloc[:, list(header.times)]
     others = frame.drop(columns=cells.columns)
@@ -36,7 +37,7 @@ def series_in_rows(
     named = not timed or (
         _is_text(first) and first.is_unique and not STAMP.match(str(first.iloc[0]))
     )
-    if header.kind != "dates" and (names is None or not named):
+    if header.kind != "dates" and not (named and (names or frame.shape == (1, cells.shape[1]))):
         return None
     if names is None and others.shape[1]:
         raise CarnetError(
@@ -46,7 +47,7 @@ def series_in_rows(
     notes.append(f"Read each row as a series, with the {header.kind} in the header as its time.")
     turned = pd.DataFrame(cells.to_numpy().T, columns=names or list(map(str, range(len(cells)))))
     turned.columns.name = "/".join(ids) or None  # as in a frame that `read_series` made wide
-    name = "step" if header.kind == "numbered steps" else "time"
+    name = "time" if header.kind in ("years", "dates") else "step"
     turned.insert(0, _unused(name, turned.columns), list(header.times.values()))
     return turned
 
@@ -131,11 +132,14 @@ def _stamps(starts: pd.DatetimeIndex, header: TimeHeader) -> pd.DatetimeIndex | 
                 "are unclear. Give a row for each, with its full date."
             )
         stamps = wall.astype("M8[M]") + months
-    elif header.kind in ("times of day", "hours"):
+    elif header.kind in ("times of day", "clock times", "hours"):
         end = ":00" * (header.kind == "hours")
         day = parse_text(pd.Index([f"1970-01-01 {label}{end}" for label in labels]), None, None, [])
         since = day.tz_localize(None).to_numpy() - np.datetime64(0, "D")
         stamps = wall + since + np.cumsum(np.r_[False, since[1:] < since[:-1]]).astype("m8[D]")
+    elif header.kind == "periods":
+        numbers = np.array(labels, int)
+        stamps = wall + (numbers - numbers.min()) * np.timedelta64(1440 // len(labels), "m")
     elif header.kind == "weekdays" and starts.day_of_week.nunique() == 1:
         days = np.array([_WEEKDAYS.index(label[:3].lower()) for label in labels])
         if (np.diff(days := (days - starts[0].day_of_week) % 7) <= 0).any():
@@ -152,19 +156,23 @@ def _stamps(starts: pd.DatetimeIndex, header: TimeHeader) -> pd.DatetimeIndex | 
     return pd.DatetimeIndex(stamps.astype("M8[us]").ravel())
 
 
+def has_numbered_parts(labels: Sequence[Any]) -> bool:
+    return bool(_NUMBERED_PART.fullmatch(str(labels[len(labels) // 2])))
+
+
 def check_unnamed_parts(frame: pd.DataFrame, time: Sequence[Any], starts: pd.Index) -> None:
     """Refuse numbered columns that may as well be the parts of each row's day, month or year."""
     if not isinstance(starts, pd.DatetimeIndex) or (starts := starts.dropna()).nunique() < 2:
         return
     after = frame.iloc[:, frame.columns.get_loc(time[-1]) + 1 :]
-    count = 0
-    for label in after.columns[: max(_READINGS_A_DAY) + 1]:
-        if not str(label).isdecimal() or _is_text(after[label]):
+    numbers = []
+    for label in after.columns[: max(READINGS_A_DAY) + 1]:
+        if not (part := _NUMBERED_PART.fullmatch(str(label))) or _is_text(after[label]):
             break
-        count += 1
-    if not count or int(after.columns[count - 1]) - int(after.columns[0]) != count - 1:
+        numbers.append(int(part[1]))
+    if not numbers or (count := len(numbers)) != numbers[-1] - numbers[0] + 1:
         return
-    period, counts = "day", _READINGS_A_DAY
+    period, counts = "day", READINGS_A_DAY
     if (starts.day == 1).all():
         period, counts = ("year", (12, 52, 53)) if (starts.month == 1).all() else ("month", (31,))
     elif np.median(np.diff(np.unique(starts.tz_localize(None)))) != np.timedelta64(1, "D"):

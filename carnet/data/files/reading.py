@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from carnet.data.files.across import check_unnamed_parts, periods_in_rows, series_in_rows
+from carnet.data.files.across import (
+    check_unnamed_parts,
+    has_numbered_parts,
+    periods_in_rows,
+    series_in_rows,
+)
 from carnet.data.files.formats import ARRAYS, read_cells
 from carnet.data.frames import to_panel
 from carnet.data.notes import counted
@@ -124,15 +129,13 @@ def _with_time_in_rows(
         # Its rows may have been months below a header of years, or hours below one of dates.
         frame, time, labels = turned, [turned.columns[0]], []
         header = time_header(frame.columns.tolist())
-    if time and (header or (labels and str(labels[len(labels) // 2]).isdecimal())):
+    if time and (header or (labels and has_numbered_parts(labels))):
         starts = read_time(frame, time, Form(), None, dayfirst, [])[0]
+        turned = periods_in_rows(frame, header, time, starts, ids, notes) if header else None
+        if turned is not None:
+            return turned, [turned.columns[0]]
         if labels:
             check_unnamed_parts(frame, time, starts)
-        if (
-            header
-            and (turned := periods_in_rows(frame, header, time, starts, ids, notes)) is not None
-        ):
-            frame, time = turned, [turned.columns[0]]
     return frame, time
 
 

@@ -29,6 +29,7 @@ _DATE = "|".join(
         rf"(?:{_DAY}[-./ ]*|\d{{4}}[-./ ]*)?{_MONTH}[-./ ]*(?:{_DAY},?[-./ ]+)?\d{{1,4}}",
         rf"\d{{4}}[- ]{_MONTH}",
         r"\d{4}(?:[-/]|[- ]?[mqw])\d{1,2}|(?:\d{1,2}[-/]|q\d[-/ ]?)\d{4}",
+        r"(?:19|20)\d\d[-/](?:19|20)\d\d",
         r"\d{8}(?=[t ]\d\d:?\d\d)",
     ]
 )
@@ -86,7 +87,7 @@ def parse_text(
         dtype=object,
     )
     parts = text.str.extract(STAMP)
-    wall = _choose_order(_readings(parts, dayfirst), text, clock, notes)
+    wall = _choose_order(_readings(parts, dayfirst, clock), text, clock, notes)
     if (short := wall[_lacks_century(parts["date"])].dropna()).size:
         notes.append(f"Read two-digit years as {short.min().year} to {short.max().year}.")
     zones = _stated_zones(wall, parts)
@@ -97,11 +98,14 @@ def parse_text(
     return times
 
 
-def _readings(parts: pd.DataFrame, dayfirst: bool | None) -> dict[str, pd.DatetimeIndex]:
+def _readings(
+    parts: pd.DataFrame, dayfirst: bool | None, clock: Clock | None
+) -> dict[str, pd.DatetimeIndex]:
     """The stamps under each order of day, month and year that reads the most of them."""
     codes, dates = parts["date"].fillna("").factorize()
     spaced = pd.Series([_spaced(date) for date in dates], dtype=object)
     _check_has_year(spaced)
+    spaced = _seasons_or_weeks(spaced, clock.step if clock else None)
     plain = _parse(spaced, _PLAIN, pd.Series(pd.NaT, spaced.index, "M8[us]"))
     orders = list(_ORDERS) if dayfirst is None else ["day" if dayfirst else "month"]
     time_of_day, short = _time_of_day(parts), _lacks_century(spaced)
@@ -127,6 +131,18 @@ def _check_has_year(dates: pd.Series) -> None:
             f"Dates such as {dates[months.index[0]].title()!r} have no year. "
             "Write them as in 2024-01-31."
         )
+
+
+def _seasons_or_weeks(dates: pd.Series, step: str | None) -> pd.Series:
+    """Respell dates such as "2010 11" where they are not months. `step` is a fitted model's."""
+    pairs = dates.str.extract(r"^(\d{4}) (\d\d?|\d{4})$").dropna()
+    year, number = pairs[0].astype(int), pairs[1].astype(int)
+    if len(pairs) > (step != "1 year") and ((number - year) % 100 == 1).all():
+        return (pairs[0] + " 1").reindex(dates.index).fillna(dates)
+    weekly = step == "1 week" or number[number > 12].nunique() > 3
+    if len(pairs) and weekly and number.between(1, 53).all():
+        return (pairs[0] + " w " + pairs[1] + " 1").reindex(dates.index).fillna(dates)
+    return dates
 
 
 def _lacks_century(dates: pd.Series) -> np.ndarray:

@@ -70,6 +70,10 @@ def as_days(days: np.ndarray) -> np.ndarray:
 
 def from_weeks(years: np.ndarray, weeks: np.ndarray) -> pd.DatetimeIndex:
     """The first day of each week: Monday as in ISO 8601, or Sunday if only that has a week 53."""
+    # A calendar year beside an ISO week is one off in the week that holds New Year.
+    rises, wraps = np.diff(years) == 1, (np.diff(years) == 0) & (np.diff(weeks) < -50)
+    late = np.r_[False, wraps] & np.r_[rises, True]
+    years = years + late - (np.r_[wraps, False] & np.r_[True, rises])
     fourth = from_parts(year=years, day=np.full(len(years), 4))
     for early in (0, 1):
         starts = fourth + as_days(7 * (weeks - 1) - (fourth.day_of_week + early) % 7)

@@ -27,6 +27,7 @@ NUMBER = (
     rf"(?P<minus>-?)[{_SPACE}]?[$€£¥₹]?(?P<unit>(?:[%‰°µa-zA-Z][a-zA-Z°µ²³/]{{0,6}})?)\)?$"
 )
 _EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_FLAGGED = r"\d [bdefpu]{1,3}$"  # as statistics offices mark provisional or estimated values
 _MARKED = {
     ".": r"^[^.]*\.[^.,]*$|^[^.]*,[^.]*,[^.]*$",  # a last and only point, or several commas
     ",": r"^[^,]*,[^.,]*$|^[^,]*\.[^,]*\.[^,]*$",
@@ -86,6 +87,8 @@ class _Column:
     def _take_apart(self) -> None:
         parts = pc.extract_regex(self.text, NUMBER)
         sign, inner_sign, digits, minus, units = parts.flatten()
+        self.flagged = _matches(self.text, _FLAGGED)
+        units = pc.if_else(self.flagged, "", units)
         self.unit = max(
             pc.value_counts(units.drop_null()).to_pylist(),
             key=lambda entry: entry["counts"],
@@ -124,6 +127,9 @@ class _Column:
         values = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
         if self.unit:
             notes.append(f"Read {self.name!r} as numbers in {self.unit}.")
+        elif self.flagged.any():
+            first = self._first(self.flagged)
+            notes.append(f"Read {self.name!r} without the flags on values such as {first!r}.")
         self._report_strays(notes)
         return np.where(self.negative, -values, values)
 

@@ -18,6 +18,7 @@ from carnet.data.text.labels import NUMBERED_STEP, time_header
 from carnet.data.text.numerals import NUMBER
 from carnet.data.time.clock import Clock
 from carnet.data.time.joining import find_parts, join_time
+from carnet.data.time.zones import localize, zone_of_name
 from carnet.errors import CarnetError
 
 MAX_UNREADABLE = 0.01  # share of stamps, besides a footer, whose rows may be left out
@@ -29,15 +30,18 @@ _TIME_NAME = re.compile(
     re.IGNORECASE,
 )
 _HOUR_NAME = re.compile(
-    r"hours?|hr|he|hour[ _]?(end|begin|start|of).*|stunde|heure|hora|time|zeit|uhrzeit"
-    r"|(settlement|trading)?[ _]?(period|interval)",
+    r"(delivery|trading)?[ _]?hours?|hr|he|hour[ _]?(end|begin|start|of).*|stunde|heure|hora"
+    r"|time|zeit|uhrzeit|(settlement|trading)?[ _]?(period|interval)",
     re.IGNORECASE,
 )
+_WITHIN_HOUR = re.compile(r"minutes?|(delivery)?[ _]?interval", re.IGNORECASE)
+_YEAR = r"(?<!\d)(19|20)\d\d(?!\d)"
 _LIKE_A_TIME = re.compile(
-    rf"(?!{NUMBER})(.*(\d:\d\d|(?<!\d)(19|20)\d\d(?!\d))|\d\d?([-/.]\d\d?){{1,2}}\.?$"
+    rf"(?!{NUMBER})(.*(\d:\d\d|{_YEAR})|\d\d?([-/.]\d\d?){{1,2}}\.?$"
     rf"|(?=.*\d).*\b({MONTH_NAME})\b)",
     re.IGNORECASE,
 )
+_NAMED_MONTH = re.compile(r"([^\W\d]+)\.?[- /]\d\d(\d\d)?")
 _THING = re.compile("store|shop|item|sku|product|series|station|customer|meter", re.IGNORECASE)
 _NO_TIME = "or set time_column to 'none' if the rows are the steps of time, in order."
 
@@ -90,6 +94,9 @@ def search_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any
             return [days]
         repeats = frame[days].dropna().duplicated().mean() > 0.2
         always = len(set(samples.get(hours[0], ()))) == 1  # daily readings at one time of day
+        finer = [each for each in labels if each != hours[0] and _WITHIN_HOUR.fullmatch(str(each))]
+        if finer and repeats and frame.duplicated([days, hours[0]]).mean() > 0.2:
+            return [days, hours[0], finer[0]]
         return [days, hours[0]] if repeats or always else [days]
     if len(parts := find_parts(frame, labels)) > 1:
         return list(parts.values())
@@ -103,14 +110,17 @@ def search_time(frame: pd.DataFrame, channels: Collection[str] = ()) -> list[Any
 def _check_untimed(frame: pd.DataFrame, channels: Collection[str]) -> None:
     """Refuse to take the rows as steps of time where the frame speaks against that."""
     labels = [label for label in frame.columns.tolist() if str(label) not in channels]
-    if header := time_header(labels):
+    lettered = all(re.fullmatch(r"[dq]\d", str(label), re.I) for label in labels)  # as sensors are
+    if (header := time_header(labels)) and not (lettered and len(frame) > 10 * len(labels)):
         raise CarnetError(
             f"Time seems to run across the columns: the header holds {header.kind}, such as "
             f"{str(labels[min(header.times)])!r}. Transpose the table, {_NO_TIME}"
         )
     worded = frame.columns[[dtype.kind in "OU" for dtype in frame.dtypes]]
     texts = [frame[label] for label in worded if str(label) not in channels]
-    if len(labels) > 12 and all(re.fullmatch(r"\D{0,9}\d+", str(label)) for label in labels[-12:]):
+    numbered = sum(bool(re.fullmatch(r"\D{0,9}\d+", str(label))) for label in labels[1:][-12:])
+    years = {year[0] for label in labels[:100] if (year := re.search(_YEAR, str(label)))}
+    if numbered == 12 or len(years) > 2:
         names = sample(first := frame[labels[0]])
         named = mostly(re.compile(rf"(?!{NUMBER})\D"), names) or _THING.match(str(first.name))
         if named and names and first.is_unique:
@@ -183,6 +193,9 @@ def read_time(
         times, style = _from_numbers(as_numbers(cells), str(name), clock, notes)
     else:
         times = parse_text(cells, dayfirst, clock, notes)
+        place = zone_of_name(str(name).lower().rpartition("(")[2].rstrip(") "))  # Time (CET/CEST)
+        if place and not times.tz and (clock is None or clock.timezone):
+            times = localize(times, None, place)
         style = "date" if all(type(cell) is date for cell in cells[:2]) else style
     if times.hasnans:
         _check_readable(cells, times, name, notes)
@@ -228,7 +241,11 @@ def _check_readable(cells: pd.Index, times: pd.Index, name: Any, notes: list[str
     example = f", first {str(cells[unreadable[0]])!r}" if len(unreadable) else ""
     lost = len(times) - len(good)
     # Words in place of a stamp are subtotals, repeated headers or a footer.
-    mistyped = sum(str(cell).strip()[:1].isdigit() for cell in cells[unreadable])
+    words = [str(cell).strip() for cell in cells[unreadable]]
+    mistyped = sum(word[:1].isdigit() for word in words)
+    months = [month[1] for word in words if (month := _NAMED_MONTH.fullmatch(word))]
+    if len(set(months)) > 2:  # in another language, unlike "Total 2024"
+        mistyped += len(months)
     if lost > len(good) or mistyped > max(1, MAX_UNREADABLE * len(times)):
         raise CarnetError(
             f"{name or 'index'!r} has no readable timestamp in {counted(lost, 'row')}{example}. "

@@ -27,6 +27,7 @@ _PARTS = {
     "second": ("second", None),
 }
 _MONTHS = {name: number for number, name in enumerate(MONTHS, 1)}
+_ROMAN = {"i": 1, "ii": 2, "iii": 3, "iv": 4}
 
 
 def find_parts(frame: pd.DataFrame, labels: Sequence[Any]) -> dict[str, Any]:
@@ -54,7 +55,9 @@ def join_time(frame: pd.DataFrame, labels: Sequence[Any]) -> pd.Index:
         hours = _as_hours(pd.TimedeltaIndex(hours).total_seconds())
     elif mostly(re.compile(r"\d{1,4}(\.\d+)?$|\d\d?\s?[-–]\s?\d\d?$"), sample(hours)):
         numbers = as_numbers(hours.astype(str).str.replace(r"\s?[-–]\s?\d+$", "", regex=True))
-        if numbers.max() <= 25:  # hours
+        if numbers.max() <= 25 and len(labels) > 2:
+            hours = _as_hours(_within_hours(numbers, _numbered(frame[labels[2]])))
+        elif numbers.max() <= 25:  # hours
             hours = _as_hours(3600 * numbers)
         elif numbers.max() <= 300:  # periods, of which a day whose clocks change has a few more
             each_day = min((48, 96, 144, 288), key=lambda count: abs(count - numbers.max()))
@@ -66,6 +69,13 @@ def join_time(frame: pd.DataFrame, labels: Sequence[Any]) -> pd.Index:
     return pd.Index(joined, dtype=object).where(days.notna())
 
 
+def _within_hours(hours: pd.Index, parts: np.ndarray) -> pd.Index:
+    """The second of the day at which a minute, or an interval numbered from 1, begins."""
+    if pd.Index(parts).min() == 1 and (count := np.nanmax(parts)) <= 12:
+        return 3600 * (hours - min(1, hours.min()) + (parts - 1) / count)
+    return 3600 * hours + 60 * parts
+
+
 def _as_hours(seconds: pd.Index) -> pd.Index:
     whole = np.round(seconds.to_numpy(float))
     return pd.Index([f"{s // 3600:02.0f}:{s // 60 % 60:02.0f}:{s % 60:02.0f}" for s in whole])
@@ -75,7 +85,9 @@ def _numbered(column: pd.Series) -> np.ndarray:
     """The numbers of a part of the date, which may be written as in March, Q1 or W05."""
     codes, cells = column.factorize(use_na_sentinel=False)
     words = [str(cell).strip().lower() for cell in cells.tolist()]
-    numbers = pd.Index([str(_MONTHS.get(word[:3], word)).lstrip("qmwfy ") for word in words])
+    numbers = pd.Index(
+        [str(_MONTHS.get(word[:3], _ROMAN.get(word, word))).lstrip("qmwfy ") for word in words]
+    )
     return as_numbers(numbers).to_numpy(float)[codes]
 
 
@@ -83,6 +95,8 @@ def _from_parts(parts: dict[str, np.ndarray]) -> pd.DatetimeIndex:
     """The stamps that the finest of the `parts` give: beside a month, a quarter is spare."""
     clock = {part: parts[part] for part in ("hour", "minute", "second") if part in parts}
     year, (month, day, week) = parts["year"], map(parts.get, ("month", "day", "week"))
+    if not np.isnan(year[0]) and np.isnan(year).mean() >= 0.5:  # it heads each year's rows
+        year = pd.Series(year).ffill().to_numpy()
     if month is not None and day is not None:
         return from_parts(year=year, month=month, day=day, **clock)
     if "day of year" in parts:

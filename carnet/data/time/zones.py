@@ -116,6 +116,11 @@ def localize(times: pd.DatetimeIndex, series: np.ndarray | None, zone: str) -> p
     local = times.tz_localize(zone, ambiguous="NaT", nonexistent="shift_forward")
     if not (twice := local.isna() & times.notna()).any():
         return local
+    # Stamps that end their period repeat 02:00, where those that begin it repeat 01:00.
+    first = times[twice].min()
+    if (times == first.floor("h") + timedelta(hours=1)).sum() > 1.5 * (times == first).sum():
+        moment = pd.Timedelta(1, "us")
+        return localize(times - moment, series, zone) + moment
     if series is None:  # the time may start again for each of several series
         series = np.cumsum((times == times.min()) & (np.roll(times, 1) == times.max()))
     readings = pd.Series(0, [series[twice], times[twice]]).groupby(level=[0, 1])

@@ -27,6 +27,7 @@ SERIES_IN_ROWS = {
     "years": (YEARS.year, YEARS),
     "years with a code": (YEARS.strftime("%Y [YR%Y]"), YEARS),
     "years from R": (YEARS.strftime("X%Y"), YEARS),
+    "seasons": ([f"{year}/{year + 1}" for year in YEARS.year], YEARS),
     "dates": (DAYS.strftime("%Y-%m-%d"), DAYS),
     "short dates": (DAYS.strftime("%m/%d/%y"), DAYS),
     "digit dates": (DAYS.strftime("%Y%m%d"), DAYS),
@@ -54,6 +55,25 @@ def test_years_across_in_a_workbook_and_newest_first(tmp_path):
     assert_array_equal(read_series(tmp_path / "a.xlsx"), values.T[::-1])
 
 
+def test_a_lone_row_below_years_needs_no_name(read):
+    frame = read("2001,2002,2003,2004\n1.5,2.5,3.5,4.5\n")
+    assert (list(frame.index), frame.iloc[:, 0].tolist()) == (
+        list(YEARS[1:5]),
+        [1.5, 2.5, 3.5, 4.5],
+    )
+
+
+@pytest.mark.parametrize("own_column", [False, True])
+def test_flagged_values_are_kept(read, own_column):
+    frame, values = table(YEARS.year, geo=NAMES)
+    if own_column:
+        for year in range(20, 0, -1):
+            frame.insert(year + 1, "", "p" if year > 17 else "", allow_duplicates=True)
+    else:
+        frame[[2018, 2019]] = frame[[2018, 2019]].astype(str) + " ep"
+    assert_array_equal(read(frame), values.T)
+
+
 def test_rows_are_named_by_as_many_columns_as_it_takes(read):
     frame, _ = table(YEARS.year, shop=["a", "a", "b", "b"], item=["x", "y"] * 2, code=[7, 8, 9, 5])
     assert list(read(frame)) == ["a/x", "a/y", "b/x", "b/y"]
@@ -65,6 +85,11 @@ HALF_HOURS = pd.date_range("2024-01-01", periods=960, freq="30min")
 CLOCK = HALF_HOURS[:49].strftime("%H:%M")
 PERIODS_IN_ROWS = {
     "months": (MONTHS, {"Year": YEARS.year}, pd.date_range("2000", periods=240, freq="MS")),
+    "months in French": (
+        "janv. févr. mars avr. mai juin juil. août sept. oct. nov. déc.".split(),  # noqa: SIM905
+        {"Année": YEARS.year},
+        pd.date_range("2000", periods=240, freq="MS"),
+    ),
     "quarters": (
         ["Q1", "Q2", "Q3", "Q4"],
         {"Jahr": YEARS.year},
@@ -76,6 +101,10 @@ PERIODS_IN_ROWS = {
         pd.date_range("2024-01-01", periods=140),
     ),
     "starts": (CLOCK[:-1], {"date": DAYS}, HALF_HOURS),
+    "periods": ([f"hh_{n}" for n in range(48)], {"date": DAYS}, HALF_HOURS),
+    "times with a unit": ("kWh " + CLOCK[:-1], {"date": DAYS}, HALF_HOURS),
+    "times as digits": (CLOCK[:-1].str.replace(":", ""), {"date": DAYS}, HALF_HOURS),
+    "hours as 5h": ([f"{hour}h" for hour in range(24)], {"date": DAYS}, HALF_HOURS[::2]),
     "ends": (CLOCK[1:], {"date": DAYS}, HALF_HOURS + pd.Timedelta("30min")),
     "ranges": (CLOCK[:-1] + "-" + CLOCK[1:], {"date": DAYS}, HALF_HOURS),
     "hours": (
@@ -124,6 +153,9 @@ UNCLEAR = {
     "a meter's records": table(range(48), record=[300] * 20, day=DAYS.strftime("%Y%m%d"))[0]
     .assign(quality="A")
     .to_csv(index=False, header=False),
+    "numbered weeks": table([f"W{n}" for n in range(1, 53)], Year=YEARS.year)[0],
+    "uneven years": table([1990, 2000, 2010, 2015, 2019, 2020], name=NAMES)[0],
+    "years within names": table(YEARS.strftime("%Y Population"), name=NAMES)[0],
     "numbered stores": table(range(1, 53), Store=range(1, 30))[0],
     "numbered values": table([f"V{n}" for n in range(2, 30)], V1=NAMES)[0],
     "a series on each line": "@data\n"
@@ -143,6 +175,8 @@ def test_columns_that_only_look_like_times(read):
     assert read(table([f"H{n}" for n in range(1, 41)], date=DAYS)[0]).shape == (20, 40)
     assert read(table([f"Q{n}" for n in range(1, 9)], year=YEARS.year)[0]).shape == (20, 8)
     assert read(table(MONTHS, date=DAYS)[0]).shape == (20, 12)
+    assert read(table(["Temp 09:00", "Rain 12:00", "Wind 15:00"], date=DAYS)[0]).shape == (20, 3)
+    assert read(table(["Q2", "Q3", "Q4"], Q1=[0.5] * 50)[0]).shape == (50, 4)
     assert read(UNCLEAR["numbered half-hours"], time_column="date").shape == (20, 48)
     assert read(UNCLEAR["months with no year"], time_column="none").shape == (4, 12)
 

@@ -16,6 +16,10 @@ ISO = WEEKS.isocalendar().reset_index(drop=True)
 QUARTERS = pd.date_range("2015-04", periods=30, freq="QS")
 MONTHS = pd.date_range("2015-04", periods=30, freq="MS")
 DAYS = pd.date_range("2023-12-01", periods=60)
+YEARS = pd.date_range("2001", periods=11, freq="YS")
+QUARTER_HOURS = pd.date_range("2024-05-13", periods=200, freq="15min")
+BY_HOUR = {"date": QUARTER_HOURS.date, "Delivery Hour": QUARTER_HOURS.hour + 1}
+NEW_YEARS = pd.date_range("2018-06-04", periods=140, freq="W-MON")
 SERIALS = (45425 + np.arange(72) / 24).round(5)
 
 WRITTEN = {
@@ -31,6 +35,31 @@ WRITTEN = {
     "half-hour periods": (
         {"date": ["2024-05-13"] * 48 + ["2024-05-14"] * 48, "Period": [*range(1, 49)] * 2},
         pd.date_range("2024-05-13", periods=96, freq="30min"),
+    ),
+    "hour and interval": ({**BY_HOUR, "Interval": QUARTER_HOURS.minute // 15 + 1}, QUARTER_HOURS),
+    "hour and minute": (
+        {"date": QUARTER_HOURS.date, "hour": QUARTER_HOURS.hour, "minute": QUARTER_HOURS.minute},
+        QUARTER_HOURS,
+    ),
+    "seasons": ({"x": [f"{year}-{year % 100 + 1:02}" for year in YEARS.year]}, YEARS),
+    "months that begin like seasons": (
+        {"x": [f"2001-{month:02}" for month in range(2, 13)]},
+        pd.date_range("2001-02", periods=11, freq="MS"),
+    ),
+    "weeks as text": ({"x": WEEKS.strftime("%G-%V")}, WEEKS),
+    **{
+        f"calendar year of each week's day {day}": (
+            {"year": (NEW_YEARS + pd.Timedelta(days=day)).year, "week": NEW_YEARS.strftime("%V")},
+            NEW_YEARS,
+        )
+        for day in (0, 6)
+    },
+    "a year that heads its quarters": (
+        {
+            "Year": pd.Series(QUARTERS.year).mask(QUARTERS.year.duplicated()),
+            "Quarter": np.array(["I", "II", "III", "IV"])[QUARTERS.quarter - 1],
+        },
+        QUARTERS,
     ),
     "yyyyww": ({"week": 100 * ISO.year + ISO.week}, WEEKS),
     "yyyyww under any name": ({"x": 100 * ISO.year + ISO.week}, WEEKS),
@@ -81,6 +110,28 @@ def test_a_zones_name_gives_the_repeated_hour_its_own_row(read, name, order):
     frame = read(rows if order == "series" else rows.sort_values("load"))
     assert list(frame.index) == list(AUTUMN)
     assert_array_equal(frame.T, [np.arange(60) + 0.5] * 2)
+
+
+def test_a_zone_in_the_header(read):
+    frame = read(pd.DataFrame({"Time (CET/CEST)": WALL, "load": np.arange(60) + 0.5}))
+    assert list(frame.index) == list(AUTUMN)
+    assert_array_equal(frame["load"], np.arange(60) + 0.5)
+
+
+@pytest.mark.parametrize("start", ["2023-03-10", "2023-11-03"])
+def test_hours_ending_over_a_clock_change(read, start):
+    hours = pd.date_range(start, periods=120, freq="h", tz="America/Chicago")
+    table = pd.DataFrame({"day": hours.date, "HourEnding": hours.hour + 1, "load": range(120)})
+    table["DSTFlag"] = np.where(hours.tz_localize(None).duplicated(), "Y", "N")
+    frame = read(table, timezone="America/Chicago")
+    assert list(frame.index) == list(hours + pd.Timedelta("1h"))
+    assert frame.to_dict("list") == {"load": list(range(120))}
+
+
+def test_months_of_which_only_some_can_be_read_are_refused(read):
+    names = ["Januar", "Februar", "März", "April", "Mai", "Juni", "Juli", "August", "September"]
+    with pytest.raises(CarnetError, match="März 2023"):
+        read("Monat,a\n" + "".join(f"{name} 2023,1.5\n" for name in [*names, "Oktober"]))
 
 
 @pytest.mark.parametrize("marks", [("", " DST"), (" (DST)", ""), (" (CEST)", " (CET)")])
