@@ -17,14 +17,13 @@ class Tile(NamedTuple):
     BK: int
     num_warps: int
     num_stages: int
-    maxnreg: int | None = None  # 128 registers let two blocks of 8 warps share a multiprocessor
 
 
 # The most rows of each class. Shapes within one class share their compiled kernels.
 CLASSES = (1024, 8192, 2**30)
 
 TABLE = {
-    "product": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3, 128)),
+    "product": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3)),
     # An operand gathered element by element is staged in fp32, and T = 96 is three steps of 32.
     "gathering": (Tile(16, 32, 32, 4, 3), Tile(64, 128, 32, 4, 3), Tile(64, 128, 32, 4, 3)),
     # Two products in a row. BK is also the width of the tile between them.

@@ -30,10 +30,8 @@ JUDGES = ("ECL", "Solar", "Traffic", "Wide8k", "ETTh1", "Weather")
 
 
 def neighbours(tile: Tile) -> list[Tile]:
-    """`tile` with a stage more or less, no cap on registers, or a size doubled or halved."""
+    """`tile` with a stage more or less, or a size doubled or halved."""
     found = [tile._replace(num_stages=tile.num_stages + change) for change in (-1, 1)]
-    if tile.maxnreg:
-        found.append(tile._replace(maxnreg=None))
     for names in (["BM"], ["BN"], ["BK"], ["num_warps"], ["BM", "num_warps"], ["BN", "num_warps"]):
         found += [
             tile._replace(**{name: int(factor * getattr(tile, name)) for name in names})
@@ -50,7 +48,7 @@ def neighbours(tile: Tile) -> list[Tile]:
 
 
 def _written(tile: Tile) -> str:
-    return f"Tile{tuple(value for value in tile if value)}"
+    return f"Tile{tuple(tile)}"
 
 
 def _entered(kind: str, index: int, tile: Tile) -> AbstractContextManager:

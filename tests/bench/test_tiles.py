@@ -39,8 +39,8 @@ def test_the_fastest_fit_neighbour_unseats_an_entry_if_it_beats_noise(
     tiles.main(["product", "--shapes", "Tiny", "--device", "cpu", "--out", str(tmp_path)])
 
     shares = pd.read_csv(tmp_path / "speed.csv").set_index("contender")["value"]
-    assert shares[f"Tile{FAST[:5]}"] == share and shares.max() == 1.5
-    assert f"Tile{BARRED[:5]}" not in shares
+    assert shares[f"Tile{tuple(FAST)}"] == share and shares.max() == 1.5
+    assert f"Tile{tuple(BARRED)}" not in shares
     row = capsys.readouterr().out.splitlines()[-1]
     assert eval(f"{{{row}}}", {"Tile": tiles.Tile}) == {"product": (winner, *TABLE["product"][1:])}
     assert before == TABLE
