@@ -64,7 +64,7 @@ def read_tasks(folder: Path, names: list[str] | None = None) -> Iterator[Task]:
     table = pd.read_csv(folder / "tasks.csv", keep_default_na=False, index_col="name")
     for name, task in table.loc[names or table.index].iterrows():
         rows = pd.read_parquet(folder / f"{name}.parquet").astype({"unique_id": str})
-        known, past = (task[role].split("|") if task[role] else [] for role in ("known", "past"))
+        known, past = ([*filter(None, str(task[role]).split("|"))] for role in ("known", "past"))
         last, step = int(task.horizon), int(task.step)
         cutoffs = range(last + step * (task.windows - 1), last - 1, -step)
         rows = rows.sort_values(["unique_id", "ds"], ignore_index=True)

@@ -9,7 +9,7 @@ import torch
 
 from carnet import CarnetError, Forecaster
 from carnet.data import to_panel
-from carnet.forecasting import fitting
+from carnet.forecasting import fitting, predicting
 from carnet.forecasting.dense import Dense
 from carnet.forecasting.recipes import learning
 from carnet.forecasting.scoring import windows
@@ -170,3 +170,22 @@ def test_the_dense_module_is_predict(model, rows, group, monkeypatch):
         found = Dense(model.state_)(window, torch.tensor(to_panel(data).ends[:1]))
     with pytest.warns(UserWarning, match="as missing"):
         np.testing.assert_allclose(found[0], model.predict(data), rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_any_series_with_a_recent_value_gets_ordered_quantiles_of_its_own_size(model, rows):
+    random, shape = np.random.default_rng(0), (len(rows), 400)
+    values = random.standard_cauchy(shape) ** random.integers(1, 3, 400)
+    values *= random.random(shape) < random.random(400) ** 2
+    values = np.where(random.random(400) < 0.3, values.cumsum(0), values)
+    values = (values + random.choice([0, 0, 1, 1e6], 400)) * 10.0 ** random.integers(-30, 30, 400)
+    missing = random.random(shape) < random.choice([0, 0.1, 0.97], 400)
+    missing |= np.arange(len(rows))[:, None] < random.choice([0, 150, 215, 219], 400)
+    missing[random.integers(205, len(rows), (3, 400)), np.arange(400)] = False
+    data = np.where(missing, np.nan, values)
+    found = predicting.forecast(model.state_, to_panel(data), [0.1, 0.5, 0.9])
+    low, median, high = found.quantiles.values()
+    assert (low <= median).all()
+    assert (median <= high).all()
+    size = np.nanmax(np.abs(data), 0)[:, None]
+    assert (np.abs(found.mean) <= 10 * np.where(size > 0, size, 1)).all()

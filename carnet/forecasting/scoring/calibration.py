@@ -75,8 +75,11 @@ class Calibration:
 
 
 def _believed(logarithm: np.ndarray, evidence: np.ndarray | float) -> np.ndarray:
-    """A stretch, shrunk towards none. A large one is no chance, and a small one will not last."""
-    evidence = evidence * (1 + 8 * logarithm**4)
+    """A stretch, shrunk towards none.
+
+    A small one will not last. A large one is no chance, unless one shock among few errors made it.
+    """
+    evidence = evidence * (1 + 8 * np.minimum(logarithm**4, 2) * np.minimum(evidence, 1) ** 2)
     return logarithm * evidence / (evidence + 1) * logarithm**2 / (logarithm**2 + _DRIFT**2)
 
 
