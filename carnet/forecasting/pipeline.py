@@ -19,7 +19,7 @@ from carnet.forecasting.members.quantiles import KNOTS, mean_weights
 from carnet.forecasting.members.smoothing import constant
 from carnet.training.parallel import Parallel
 
-_CELLS = 2**13
+_CELLS = 2**14  # steps of windows
 _TO_MEAN = mean_weights()
 
 

@@ -16,7 +16,9 @@ def history(series):
 
 @pytest.fixture(scope="module")
 def result(history, tiny):
-    return tiny(recipe="auto", lookback=48, epochs=1).backtest(history, 10, level=80, quantiles=DECILES)
+    return tiny(recipe="auto", lookback=48, epochs=1).backtest(
+        history, 10, level=80, quantiles=DECILES
+    )
 
 
 def test_metrics_are_those_of_the_forecasts_in_the_datas_units(result, history):
