@@ -91,7 +91,7 @@ class Delivery:
             mean = digits.rounded(mean, decimals)
             quantiles = {q: digits.rounded(values, decimals) for q, values in quantiles.items()}
         # A model that was fitted in Python may answer with an array, or another library's frame.
-        kind = "long" if panel.form.kind == "long" else "wide"
+        kind: Any = "long" if panel.form.kind == "long" else "wide"
         form = replace(panel.form, kind=kind, flat=False, library="pandas")
         frame = lay_out(replace(panel, form=form), mean, **self.asked.columns(quantiles))
         if self.out is None:

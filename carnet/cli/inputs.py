@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from typer import BadParameter
 
@@ -59,14 +60,14 @@ def read_table(file: Path, reading: Reading, settings: Settings, like: Panel | N
         [*each, *names(each, lambda name: False)]  # "a,b" may yet turn out to be two names
         for each in (columns.id, (*columns.value, *columns.known, *columns.past))
     )
-    options = vars(reading) | {"time_column": columns.time, "id_column": ids}
+    options: dict[str, Any] = vars(reading) | {"time_column": columns.time, "id_column": ids}
     if like is not None:
         taken += like.channels
         options["missing"] = [*like.missing, *(reading.missing or ())]
     return data.read_table(file, channels=taken, **options)
 
 
-def to_panel(table: Table, forecaster: Forecaster, like: Panel | None) -> Panel:
+def to_panel(table: Any, forecaster: Forecaster, like: Panel | None) -> Panel:
     """The series of `table`, with a report of what they are."""
     panel = forecaster.read(table, like)
     report.data(panel)

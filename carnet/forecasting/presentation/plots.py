@@ -58,8 +58,8 @@ def choose(panel: Panel, series: Any, usual: int = USUAL_SERIES) -> list[int]:
         values = panel.values
         seen = ~np.isnan(values.data[:, 0])
         owner, count = values.owner[seen], len(panel.channels)
-        size = np.bincount(owner, np.abs(values.data[seen, 0]), count)
-        size = size / np.maximum(np.bincount(owner, minlength=count), 1)
+        total = np.bincount(owner, np.abs(values.data[seen, 0]), count)
+        size = total / np.maximum(np.bincount(owner, minlength=count), 1)
         return np.argsort(-size, kind="stable")[:usual].tolist()
     where = {name: position for position, name in enumerate(panel.channels)}
     single = isinstance(series, str) or not isinstance(series, Iterable)
@@ -204,7 +204,7 @@ def _draw_inputs(axes: Axes, panel: Panel, times: np.ndarray, values: np.ndarray
 def _dress(axes: Axes, times: np.ndarray, title: str | None = None) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=9)
-    axes.xaxis.offsetText.set_size(9)
+    axes.xaxis.offsetText.set_fontsize(9)
     if len(times) > 1:
         margin = (times[-1] - times[0]) / 100
         axes.set_xlim(times[0] - margin, times[-1] + margin)
@@ -219,7 +219,7 @@ def _dress(axes: Axes, times: np.ndarray, title: str | None = None) -> None:
 
 
 def _finish(figure: Figure, caption: str) -> Figure:
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
