@@ -12,7 +12,7 @@ from carnet.data import Panel, append, forecast_frame, to_panel, with_future
 from carnet.errors import CarnetError
 from carnet.forecasting import backtesting, fitting, modelfile, placing, predicting, updating
 from carnet.forecasting.backtesting import Backtest
-from carnet.forecasting.presentation.reporting import Reporter, describe
+from carnet.forecasting.presentation.reporting import Reporter, changes, describe
 from carnet.forecasting.scoring.baseline import Comparison
 from carnet.forecasting.settings import Settings
 from carnet.forecasting.state import State
@@ -142,7 +142,7 @@ class Forecaster(Settings):
             panel = append(state.recent, rows, timezone=self.timezone)
             self._state = updating.update(state, panel)
         if state.parallel.leads:
-            self.reporter.notes(panel.notes)
+            self.reporter.notes((*panel.notes, *changes(state.recent, panel)))
         return self
 
     def recalibrate(self, data: Any, start: int | None = None) -> Self:

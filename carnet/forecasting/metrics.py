@@ -43,8 +43,9 @@ class Errors:
         for level in levels:
             low, high = (quantiles[edge] for edge in edges(level))
             held[level] = total((low <= truth) & (truth <= high))
-        sums = map(total, (scored, np.abs(truth), error, np.abs(error), np.square(error)))
-        return cls(*sums, pinball=pinball, held=held)  # type: ignore[misc]
+        terms = scored, np.abs(truth), error, np.abs(error), np.square(error)
+        count, size, signed, absolute, square = map(total, terms)
+        return cls(count, size, signed, absolute, square, pinball, held)
 
     def metrics(self, scale: np.ndarray, axis: int | None) -> dict[str, np.ndarray]:
         """Each metric, pooled along `axis`. `scale` [series] is what MASE divides by."""
@@ -74,7 +75,7 @@ class Errors:
 
 def table(model: Errors, baseline: Errors, scale: np.ndarray, axis: int | None) -> pd.DataFrame:
     """Each of the model's metrics, followed by the baseline's."""
-    theirs, columns = baseline.metrics(scale, axis), {}
+    theirs, columns = baseline.metrics(scale, axis), dict[str, np.ndarray]()
     for name, values in model.metrics(scale, axis).items():
         columns |= {name: values, f"baseline_{name}": theirs[name]}
     return pd.DataFrame(columns)

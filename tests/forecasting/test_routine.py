@@ -9,6 +9,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from carnet import CarnetError, Forecaster
+from carnet.training.checkpoint import occupying
 
 
 @pytest.fixture
@@ -67,6 +68,20 @@ def test_an_update_is_like_having_been_given_the_rows(shops, sales, future):
     assert result.day.min() == pd.Timestamp("2024-08-11")
     assert_frame_equal(result, model.predict(corrected, future=future, level=80))
     assert shops.predict(future=future).day.min() == pd.Timestamp("2024-08-01")
+
+
+def test_an_update_names_new_series_and_those_that_it_leaves_behind(shops, sales):
+    rows = sales[sales.day == "2024-08-01"].replace({"shop": {13: 31}})
+    with pytest.warns(UserWarning) as told:
+        copy.copy(shops).update(rows)
+    new, behind = (str(each.message) for each in told)
+    assert new == "New to the model: '31'."
+    assert behind.startswith("No new rows for '13'.")
+
+
+def test_a_second_fit_to_one_checkpoint_is_refused(series, tiny, tmp_path):
+    with occupying(tmp_path), pytest.raises(CarnetError, match="Another fit is using"):
+        tiny().fit(series(100), checkpoint=tmp_path)
 
 
 def test_the_same_rows_twice_are_one_update(shops, sales, future):

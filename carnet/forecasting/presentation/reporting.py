@@ -5,10 +5,12 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
+from carnet.data import Panel
 from carnet.data.notes import counted, listed
 from carnet.forecasting.fitting import Job
 from carnet.forecasting.state import State
@@ -63,6 +65,20 @@ def describe(state: State) -> dict[str, str]:
     verdict = compare(scores.loss, scores.naive_loss)
     lines["Accuracy"] = f"on the held-out rows, {verdict} ({scores.naive_name})"
     return lines
+
+
+def changes(before: Panel, after: Panel) -> list[str]:
+    """Name the series that an update added, which come last, and those that it left behind."""
+    count = len(before.channels)
+    stood = after.ends[:count] == before.ends
+    behind = stood & (before.ends == before.ends.max()) & (not stood.all())
+    series = {
+        "New to the model: {}.": after.channels[count:],
+        "No new rows for {}. Each is forecast from its own last row.": [
+            *compress(before.channels, behind)
+        ],
+    }
+    return [text.format(listed(names)) for text, names in series.items() if names]
 
 
 def compare(error: float, baseline: float) -> str:
