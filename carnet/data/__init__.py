@@ -16,7 +16,7 @@ A model keeps `recent = panel.tail(rows)`, which `pack` and `unpack` save, and p
 """
 
 from carnet.data.extending import append, with_future
-from carnet.data.files.reading import read_panel, read_series, read_table
+from carnet.data.files.reading import read_series, read_table
 from carnet.data.files.writing import check_format, write_frame
 from carnet.data.frames import to_panel
 from carnet.data.missing import MARKERS, find_markers, forward_fill, mask_markers
@@ -44,7 +44,6 @@ __all__ = [
     "forward_fill",
     "mask_markers",
     "pack",
-    "read_panel",
     "read_series",
     "read_table",
     "series_frame",

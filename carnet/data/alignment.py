@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from carnet.data.notes import listed
-from carnet.data.time.clock import DAY, WEEK, Clock, to_months, to_wall
+from carnet.data.time.clock import DAY, MONDAY, WEEK, Clock, day_of_month, to_months, to_wall
 from carnet.data.time.steps import find_clock
 from carnet.errors import CarnetError
 
@@ -57,7 +57,7 @@ def align(
     series' own grid, or None if that is not the case here. Unless a given `clock` comes from
     `mixed` grids, some series must lie on it.
     """
-    lasts = np.flatnonzero(np.diff(series, append=-1))
+    lasts, fitted = np.flatnonzero(np.diff(series, append=-1)), clock is not None
     if clock is None:
         longest = np.unique(instants[series == np.bincount(series).argmax()])
         if len(longest) < 3:
@@ -65,10 +65,11 @@ def align(
         clock = find_clock(longest, zone)
         if np.mean(np.diff(clock.locate(longest)[0]) == 1) < 0.75:
             return None
-    if clock.slack or clock.unit not in ("microsecond", "month"):
+    if clock.unit != "microsecond" and (clock.slack or clock.unit != "month"):
         return None
     on_grid = clock.locate(instants[lasts])[1]
-    if on_grid.all() or not (mixed or on_grid.any()):
+    # Stamps that waver show their step only within one series, even if all are near one grid.
+    if (on_grid.all() and (fitted or not clock.slack)) or not (mixed or on_grid.any()):
         return None
     grids = np.tile(own_grid(clock), (series[-1] + 1, 1))
     grids[series[lasts[~on_grid]]] = _grids_through(instants[lasts[~on_grid]], clock)
@@ -102,11 +103,10 @@ def _grids_through(instants: np.ndarray, clock: Clock) -> np.ndarray:
     time = to_wall(instants, clock.timezone) if clock.wall else instants
     grids = np.tile(own_grid(clock), (len(time), 1))
     if clock.unit == "month":
-        months = to_months(time)
-        days = time // DAY - months.view("M8[M]").astype("M8[D]").view(np.int64) + 1
+        months, days = to_months(time), day_of_month(time)
         days[to_months(time + DAY) > months] = 31
         return np.stack([time % DAY, months % clock.size, days], axis=1)
-    monday = -3 * DAY if clock.size == WEEK else 0  # 1970 began on a Thursday
+    monday = MONDAY if clock.size == WEEK else 0
     period = monday + (clock.offset - monday) // clock.size * clock.size
     grids[:, 0] = period + (time - period) % clock.size
     return grids

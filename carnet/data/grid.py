@@ -201,10 +201,9 @@ class Slots:
                     f"first {stamp}. If they are several series, set id_column to the columns "
                     "that tell them apart; otherwise give each row its full time, or add them up."
                 )
-            notes.append(
-                f"Kept the last value at {counted(len(groups), 'repeated timestamp')}, "
-                f"first {stamp}."
-            )
+            if (groups.count() != 1).any(axis=None):  # or else the rows only complete each other
+                repeats = counted(len(groups), "repeated timestamp")
+                notes.append(f"Kept the last value at {repeats}, first {stamp}.")
         if fate and len(gaps := np.flatnonzero(self.steps > 1)):
             stamp = self.clock.stamps(self.ticks[gaps - 1].min(keepdims=True) + 1)[0]
             added = counted(int((self.steps[gaps] - 1).sum()), f"{fate} row")

@@ -15,13 +15,14 @@ from carnet.data.text.numerals import NUMBER
 from carnet.data.time.clock import DAY, HOUR, WEEK, to_instants
 from carnet.errors import CarnetError
 
-_THING = (
+THING = (
     r"entity|sensor|device|meter|store|shop|branch|outlet|site|station|location|plant|machine"
     r"|product|item|sku|article|series|ticker|symbol|customer|account|region|country|city|unique"
 )
 _KEY_NAME = re.compile(
-    rf"(.*[ _.])?({_THING})[ _.]?(?P<id>id|code|no|nr|number)?(.?name|.?label)?|id|name|key", re.I
+    rf"(.*[ _.])?({THING})[ _.]?(?P<id>id|code|no|nr|number)?(.?name|.?label)?|id|name|key", re.I
 )
+_REMARK_NAME = re.compile(r"status|comment|note|remark|flag|quality|revis", re.IGNORECASE)
 _WHOLE = re.compile(r"\s*\d+(\.0)?\s*")
 _PART_OF_TIME = re.compile(
     r"(.*[ _])?(hour|hr|he|minute|period|slot|interval|day|weekday|dow|week|month|quarter|year"
@@ -53,7 +54,8 @@ def find_keys(frame: pd.DataFrame, labels: Sequence[Any], times: pd.Index | None
     candidates = list(_candidates(frame, labels, numbers=many))
     keys = _separating(candidates, pd.factorize(instants)[0]) if many else []
     for each in candidates:  # such as a shop that took another's place
-        apart = each.named or (not many and _overlapping(each.codes, instants, repeats))
+        possible = not (many or _REMARK_NAME.search(str(each.label)))
+        apart = each.named or (possible and _overlapping(each.codes, instants, repeats))
         if apart and _count([*keys, each]) > _count(keys):
             keys.append(each)
     for each in keys[::-1]:
@@ -127,7 +129,10 @@ def _overlapping(codes: np.ndarray, instants: np.ndarray | None, repeats: int) -
         return bool(beyond_dst and changes.sum() <= 2 * repeats + count)
     blocks = np.count_nonzero(np.diff(codes)) == count - 1
     slots = count > 3 and count * np.median(gaps) in (HOUR, DAY, WEEK)  # they name parts of time
-    return bool(blocks or (not slots and np.mean(in_time[count:] == in_time[:-count]) > 0.95))
+    turns = np.mean(in_time[count:] == in_time[:-count]) > 0.95
+    own = pd.Series(instants[order]).groupby(in_time).diff().dropna()
+    steady = np.mean((own - own.median()).abs() < own.median() / 5) > 0.8  # each keeps its own step
+    return bool(blocks or (not slots and (turns or steady)))
 
 
 def _joined(codes: Sequence[Any]) -> np.ndarray:

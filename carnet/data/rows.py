@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from carnet.data.alignment import align, check_steps
+from carnet.data.alignment import align, check_steps, own_grid
 from carnet.data.grid import Slots, place
 from carnet.data.keys import find_keys, id_names, read_keys
 from carnet.data.notes import listed
@@ -141,10 +141,13 @@ def place_rows(
             instants = instants.copy()
             instants[cells], clock, grids = aligned
             moved = np.flatnonzero((grids != grids[np.bincount(owner).argmax()]).any(axis=1))
-            notes.append(
-                f"Matched the stamps of {listed(names[i] for i in moved)} with those of the other "
-                f"series in the same period of {clock.step}."
-            )
+            if len(moved):
+                notes.append(
+                    f"Matched the stamps of {listed(names[i] for i in moved)} with those of the "
+                    f"other series in the same period of {clock.step}."
+                )
+            elif (grids == own_grid(clock)).all():
+                grids = None
     sparse = bool(rows.columns.absent)
     clock, ticks, on_grid = place(
         instants, zone, calendar, clock, notes, sparse=sparse, names=names

@@ -104,6 +104,28 @@ def test_a_column_that_tells_series_apart_is_the_key(frame):
     assert answer["at"].tolist() == (last + pd.Timedelta("10min")).tolist()
 
 
+@pytest.mark.parametrize("second", ["2024-01-01", "2024-01-01 00:05"])
+def test_sensors_whose_stamps_waver_are_told_apart(second):
+    frame = sensors("what", second)
+    frame["at"] += pd.to_timedelta(np.random.default_rng(0).permutation(120) * 200, "ms")
+    panel = to_panel(frame.sort_values("at"))
+    assert (sorted(panel.channels), panel.clock.step) == (["hall", "roof"], "10 minutes")
+    assert_array_equal(panel.dense().T, [np.arange(60) + 0.5] * 2)
+    assert_array_equal(to_panel(frame, like=panel).dense(), panel.dense())
+
+
+def test_corrected_rows_are_no_series_of_their_own():
+    rows = [run("ok", "2024", 60, key="status"), run("corrected", "2024-02-28", 2, key="status")]
+    assert to_panel(pd.concat(rows)).dense()[-3:, 0].tolist() == [57.5, 0.5, 1.5]
+
+
+def test_month_starts_beside_month_ends_are_no_repeats():
+    columns = {freq: run("x", "2020", 30, freq).set_index("ds")["y"] for freq in ("MS", "ME")}
+    panel = to_panel(pd.concat(columns, axis=1, sort=True))
+    assert len(panel) == 30
+    assert "repeated" not in " ".join(panel.notes)
+
+
 def test_a_shop_that_follows_another_is_a_series_of_its_own():
     shops = [run("old", "2020", 400), run("new", "2021-02-02", 300)]
     assert to_panel(pd.concat(shops).rename(columns={"unique_id": "Laden"})).channels == (

@@ -14,7 +14,7 @@ from carnet.data.text.numerals import NUMBER
 from carnet.errors import CarnetError
 
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-_NUMBERED_PART = re.compile(r"(?:w|wk|week|kw|m|month|day|hh|period)?[ _]?(\d{1,9})", re.IGNORECASE)
+NUMBERED_PART = re.compile(r"(?:w|wk|week|kw|m|month|day|hh|period)?[ _]?(\d{1,9})", re.IGNORECASE)
 
 
 def series_in_rows(
@@ -156,10 +156,6 @@ def _stamps(starts: pd.DatetimeIndex, header: TimeHeader) -> pd.DatetimeIndex | 
     return pd.DatetimeIndex(stamps.astype("M8[us]").ravel())
 
 
-def has_numbered_parts(labels: Sequence[Any]) -> bool:
-    return bool(_NUMBERED_PART.fullmatch(str(labels[len(labels) // 2])))
-
-
 def check_unnamed_parts(frame: pd.DataFrame, time: Sequence[Any], starts: pd.Index) -> None:
     """Refuse numbered columns that may as well be the parts of each row's day, month or year."""
     if not isinstance(starts, pd.DatetimeIndex) or (starts := starts.dropna()).nunique() < 2:
@@ -167,7 +163,7 @@ def check_unnamed_parts(frame: pd.DataFrame, time: Sequence[Any], starts: pd.Ind
     after = frame.iloc[:, frame.columns.get_loc(time[-1]) + 1 :]
     numbers = []
     for label in after.columns[: max(READINGS_A_DAY) + 1]:
-        if not (part := _NUMBERED_PART.fullmatch(str(label))) or _is_text(after[label]):
+        if not (part := NUMBERED_PART.fullmatch(str(label))) or _is_text(after[label]):
             break
         numbers.append(int(part[1]))
     if not numbers or (count := len(numbers)) != numbers[-1] - numbers[0] + 1:

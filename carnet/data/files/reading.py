@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 
 from carnet.data.files.across import (
+    NUMBERED_PART,
     check_unnamed_parts,
-    has_numbered_parts,
     periods_in_rows,
     series_in_rows,
 )
 from carnet.data.files.formats import ARRAYS, read_cells
 from carnet.data.frames import to_panel
 from carnet.data.notes import counted
-from carnet.data.panel import Columns, Form, Panel
+from carnet.data.panel import Columns, Form
 from carnet.data.results import to_series
 from carnet.data.table import Table
 from carnet.data.text.cells import as_numbers, column_cells
@@ -57,23 +57,11 @@ def read_series(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
     `id_column`, `value_column`, `known`, `past` and `absent` are as for `Forecaster`, which accepts
     the frame when it is given the same.
     """
-    return to_series(read_panel(path, **options))
-
-
-def read_panel(
-    path: str | os.PathLike[str],
-    columns: Columns | None = None,
-    *,
-    timezone: str | None = None,
-    like: Panel | None = None,
-    **options: Any,
-) -> Panel:
-    """A file as a Panel that keeps its conventional markers. See `read_series` and `to_panel`."""
+    timezone = options.pop("timezone", None)
     roles = Columns.of(**{name: options.pop(name) for name in _ROLES if name in options})
-    roles = roles.over(columns or Columns())
-    taken = (*roles.value, *roles.known, *roles.past, *(like.channels if like else ()))
+    taken = (*roles.value, *roles.known, *roles.past)
     table = read_table(path, time_column=roles.time, id_column=roles.id, channels=taken, **options)
-    return to_panel(table, roles, timezone=timezone, like=like)
+    return to_series(to_panel(table, roles, timezone=timezone))
 
 
 def read_table(
@@ -129,7 +117,7 @@ def _with_time_in_rows(
         # Its rows may have been months below a header of years, or hours below one of dates.
         frame, time, labels = turned, [turned.columns[0]], []
         header = time_header(frame.columns.tolist())
-    if time and (header or (labels and has_numbered_parts(labels))):
+    if time and (header or (labels and NUMBERED_PART.fullmatch(str(labels[len(labels) // 2])))):
         starts = read_time(frame, time, Form(), None, dayfirst, [])[0]
         turned = periods_in_rows(frame, header, time, starts, ids, notes) if header else None
         if turned is not None:

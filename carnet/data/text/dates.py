@@ -90,8 +90,7 @@ def parse_text(
     wall = _choose_order(_readings(parts, dayfirst, clock), text, clock, notes)
     if (short := wall[_lacks_century(parts["date"])].dropna()).size:
         notes.append(f"Read two-digit years as {short.min().year} to {short.max().year}.")
-    zones = _stated_zones(wall, parts)
-    times = _with_zone(wall, zones, clock, notes)[codes]
+    times = _with_zone(wall, _stated_zones(wall, parts), clock, notes)[codes]
     names = parts["name"][wall.notna()].unique()
     if times.tz is None and len(names) == 1 and (place := zone_of_name(str(names[0]))):
         return localize(times, None, place)

@@ -46,6 +46,10 @@ def to_months(wall: np.ndarray) -> np.ndarray:
     return wall.view("M8[us]").astype("M8[M]").view(np.int64)
 
 
+def day_of_month(wall: np.ndarray) -> np.ndarray:
+    return wall // DAY - to_months(wall).view("M8[M]").astype("M8[D]").view(np.int64) + 1
+
+
 @dataclass(frozen=True)
 class Clock:
     """A step of `size` units, and where its grid lies.

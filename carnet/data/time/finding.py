@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from carnet.data.keys import THING
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Form
 from carnet.data.text.cells import as_numbers, column_cells, mostly, sample
@@ -42,7 +43,6 @@ _LIKE_A_TIME = re.compile(
     re.IGNORECASE,
 )
 _NAMED_MONTH = re.compile(r"([^\W\d]+)\.?[- /]\d\d(\d\d)?")
-_THING = re.compile("store|shop|item|sku|product|series|station|customer|meter", re.IGNORECASE)
 _NO_TIME = "or set time_column to 'none' if the rows are the steps of time, in order."
 
 
@@ -122,7 +122,9 @@ def _check_untimed(frame: pd.DataFrame, channels: Collection[str]) -> None:
     years = {year[0] for label in labels[:100] if (year := re.search(_YEAR, str(label)))}
     if numbered == 12 or len(years) > 2:
         names = sample(first := frame[labels[0]])
-        named = mostly(re.compile(rf"(?!{NUMBER})\D"), names) or _THING.match(str(first.name))
+        named = mostly(re.compile(rf"(?!{NUMBER})\D"), names) or re.match(
+            THING, str(first.name), re.I
+        )
         if named and names and first.is_unique:
             raise CarnetError(
                 f"Each row seems to be a series, such as {names[0][:20]!r}, with time across the "

@@ -14,6 +14,7 @@ from carnet.data.time.clock import (
     WEEK,
     WORKWEEK,
     Clock,
+    day_of_month,
     to_months,
     to_wall,
 )
@@ -92,7 +93,7 @@ def _monthly(wall: np.ndarray, timezone: str | None) -> Iterator[Clock]:
     size = _commonest(np.diff(months))
     if size == 0:
         return
-    days = wall // DAY - months.view("M8[M]").astype("M8[D]").view(np.int64) + 1
+    days = day_of_month(wall)
     time_of_day, month = _commonest(wall % DAY), _commonest(months % size)
     near, far = (31, 1) if np.median(days) > 15 else (1, 31)  # a stamp keeps its month if it can
     for weekdays in (None, WORKWEEK):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from carnet.data import Columns, read_panel, read_series
+from carnet.data import Columns, read_series, read_table, to_panel
 from carnet.errors import CarnetError
 
 rng = np.random.default_rng(0)
@@ -201,7 +201,7 @@ def test_repeated_names_are_told_apart(read):
 
 def test_a_panel_keeps_markers_and_a_models_empty_channels(read, tmp_path):
     assert_array_equal(read("a,b\n1,\n-9999,\n"), [[1], [np.nan]])
-    panel = read_panel(tmp_path / "data.csv", Columns.of(value_column=["b", "a"]))
+    panel = to_panel(read_table(tmp_path / "data.csv"), Columns.of(value_column=["b", "a"]))
     assert_array_equal(panel.dense(), [[np.nan, 1], [np.nan, -9999]])
 
 
