@@ -8,7 +8,6 @@ from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
-from python_calamine import CalamineError, CalamineWorkbook
 
 from carnet.data.files.limits import check_bytes, is_hollow
 from carnet.data.notes import counted, listed
@@ -30,6 +29,8 @@ def read_workbook(
     file: IO[bytes], sheet: str | int | None, header: int | None, notes: list[str]
 ) -> pd.DataFrame:
     """The cells of `sheet`, or else of the longest sheet that is not hidden."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
     with ZipFile(file) as archive:
         name = _choose_sheet(archive, sheet, notes)
     file.seek(0)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import ftfy
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
@@ -49,6 +48,8 @@ class Dialect:
 
 def read_text(raw: bytes, dialect: Dialect, notes: list[str]) -> tuple[pd.DataFrame, bool]:
     """The cells as text or plain numbers, and whether 1.234 can be taken as a fraction."""
+    import ftfy
+
     text = raw.decode(dialect.encoding) if dialect.encoding else ftfy.guess_bytes(raw)[0]
     text, header = text.removeprefix("\ufeff"), dialect.header
     _check_lines(text)
