@@ -18,7 +18,8 @@ def overlap(a: View, b: View) -> bool:
         return False
     # These arrays stand over no memory. NumPy looks only at their addresses and strides.
     starts = (as_strided(_ORIGIN, (2, 1), (view.offset, 1))[1] for view in (a, b))
-    return np.shares_memory(*map(as_strided, starts, (a.shape, b.shape), (a.strides, b.strides)))
+    first, second = map(as_strided, starts, (a.shape, b.shape), (a.strides, b.strides))
+    return np.shares_memory(first, second)
 
 
 class Ordering:
