@@ -64,15 +64,15 @@ def objection(kind: str, index: int, tile: Tile, shapes: Sequence[Shape], arch: 
         if (compiled := offline.build(*launch)) in known:
             return
         known.add(compiled)
-        if spilled := offline.resources(compiled).spilled:
-            raise ValueError(f"{compiled.name} spills {spilled} bytes")
-        if overwritten_operands(offline.machine_code(compiled)):
-            raise ValueError(f"{compiled.name} overwrites the operand of a running wgmma")
         if compiled.metadata.shared > SHARED:  # a small card's kernel may hold one stage fewer
             offline.target(SMALL_ARCH)
             if (shared := offline.build(*launch).metadata.shared) > SHARED:
                 raise ValueError(f"{compiled.name} takes {shared:,} bytes of shared memory")
             offline.target(arch)
+        if spilled := offline.resources(compiled).spilled:
+            raise ValueError(f"{compiled.name} spills {spilled} bytes")
+        if overwritten_operands(offline.machine_code(compiled)):
+            raise ValueError(f"{compiled.name} overwrites the operand of a running wgmma")
 
     def rehearse(start: Any) -> int:
         for shape in shapes:
