@@ -70,7 +70,7 @@ class Dense(nn.Module):
             track(cells.masked_fill(lone, torch.nan), rows),
             coded(known, pipeline.known),
             coded(past, pipeline.past),
-            *self.landmarks.repeat(1, samples),
+            self.landmarks.repeat(1, samples),
             self.columns.repeat(samples),
         )
         series = series.view(samples, count).index_select(1, self.order).view(-1, self.group)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,7 +34,11 @@ _PER_SERIES = ("columns", "targeted", "trained", "scored")
 def pack(state: State) -> tuple[dict[str, Any], Arrays]:
     """All of `state` but its recent rows."""
     pipeline, roster = state.pipeline, state.roster
-    parts = {"scaler": roster.scaler, "calibration": roster.calibration, "roster": roster}
+    parts: dict[str, Any] = {
+        "scaler": roster.scaler,
+        "calibration": roster.calibration,
+        "roster": roster,
+    }
     parts |= {"known": pipeline.known, "past": pipeline.past, "baseline": state.baseline}
     arrays = {
         f"{part}.{field.name}": value
@@ -159,7 +164,7 @@ def _networks(
     checked = [_config(each, _under(arrays, f"{prefix}.{i}.")) for i, each in enumerate(configs)]
     if len({(each.channels, each.horizon, each.cycle) for each in checked}) > 1:
         raise ValueError("its networks differ in their series, horizon or cycle")
-    return list(seeded(lambda: nn.ModuleList(CARNet(each, backend) for each in checked), 0))
+    return [seeded(partial(CARNet, each, backend), 0) for each in checked]
 
 
 def _config(claimed: dict[str, Any], weights: Arrays) -> CARNetConfig:
@@ -193,7 +198,9 @@ def _member(
 
 def _layout(claimed: dict[str, Any], arrays: Arrays) -> Layout:
     kinds = {"near": Season, "distant": Season, "waves": Wave, "leads": Lead}
-    parts = {name: tuple(kind(*each) for each in claimed[name]) for name, kind in kinds.items()}
+    parts: dict[str, Any] = {
+        name: tuple(kind(*each) for each in claimed[name]) for name, kind in kinds.items()
+    }
     layout = Layout(**claimed | parts)
     sound = arrays["baseline.widths"].shape == (len(LEVELS), layout.horizon)
     sound &= 0 < layout.window <= max(2 * layout.lookback, 4) and layout.window < 2**20

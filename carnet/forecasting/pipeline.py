@@ -83,7 +83,7 @@ class Pipeline(nn.Module):
             track(panel.values, torch.from_numpy(values)),
             coded(panel.known, self.known),
             coded(panel.past, self.past),
-            *send(scaler.landmarks()),
+            send(scaler.landmarks()),
             send(columns),
         )
 

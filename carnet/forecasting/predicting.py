@@ -79,11 +79,11 @@ def rolling(
     moves = _first_moves(panel, np.flatnonzero(first.scaler.deviation == 0))
     moved = (origins[:, first.scaler.deviation == 0] > moves).sum(1) * (not pipeline.plain)
     pending: list[tuple[int, Windows, Tensor]] = []
-    results, notes = [], ()
+    results = []
     for group in np.split(np.arange(len(origins)), np.flatnonzero(np.diff(moved)) + 1):
         roster = state.roster_of(panel, panel.before(origins[group[0]])) if group[0] else first
         clean = roster.scaler.clean(panel)
-        windows, notes = run(pipeline, clean, roster, origins[group], state.parallel), clean.notes
+        windows = run(pipeline, clean, roster, origins[group], state.parallel)
         truth = windows.truth(clean, roster, roster.trained)
         for at, index in enumerate(group):
             while pending and (origins[pending[0][0]] + horizon <= origins[index]).all():
@@ -114,7 +114,7 @@ def rolling(
             for q, each in zip(quantiles, offsets, strict=True)
         },
         unit=first.scaler.deviation[targets],
-        notes=(*notes, *_gap_notes(state, shown, np.where(started, mean, 0), {})),
+        notes=(*clean.notes, *_gap_notes(state, shown, np.where(started, mean, 0), {})),
     )
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -118,20 +117,13 @@ class Parallel:
         if self.count > 1:
             ranks.agree(**given)
 
-    def whole(self, part: Tensor, where: np.ndarray | None = None) -> Tensor:
-        """All channels on the host, from each rank's own along the last axis of `part`.
-
-        To join a selection of channels instead, give the mask `where` of this rank's among them.
-        """
+    def whole(self, part: Tensor) -> Tensor:
+        """All channels on the host, from each rank's own along the last axis of `part`."""
         if not self.by_channel:
             return part.cpu()
-        size = self.channels if where is None else len(where)
-        joined = torch.zeros(*part.shape[:-1], size, dtype=part.dtype)
-        joined[..., self.columns if where is None else where] = part.cpu()
+        joined = torch.zeros(*part.shape[:-1], self.channels, dtype=part.dtype)
+        joined[..., self.columns] = part.cpu()
         return ranks.add(joined)
-
-    def whole_array(self, part: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
-        return self.whole(torch.from_numpy(part), where).numpy() if self.by_channel else part
 
     def narrow(self, config: CARNetConfig) -> CARNetConfig:
         """The sizes of this rank's model."""

@@ -32,15 +32,13 @@ class Track(NamedTuple):
 
 
 class Tracks(NamedTuple):
-    """A panel as members see it. All but the tracks are [S]."""
+    """A panel as members see it."""
 
     values: Track  # NaN where missing
     known: Track | None
     past: Track | None
-    zero: Tensor  # where the data's own zero lies
-    negative: Tensor  # a value under this lifts the floor at zero; infinite where there is none
-    steady: Tensor  # 1 for a constant, or else 0
-    columns: Tensor  # each series' place among the fitted ones, or -1
+    landmarks: Tensor  # [3, S]: see `Scaler.landmarks`
+    columns: Tensor  # [S]: each series' place among the fitted ones, or -1
 
     def tensors(self) -> list[Tensor]:
         return [tensor for track in (self.values, self.known, self.past) for tensor in track or ()]
@@ -68,9 +66,9 @@ class Batch(NamedTuple):
     distant: tuple[Seen, ...]  # for each distant season, [repeats, 2 * NEIGHBOURS + 1, S, N]
     known: Tensor | None  # [N, rows + horizon, K]
     past: Tensor | None  # [N, rows, P]
-    zero: Tensor  # [N]
+    zero: Tensor  # [N]: where the data's own zero lies
     floor: Tensor  # [N]: the same, or minus infinity
-    steady: Tensor  # [N]
+    steady: Tensor  # [N]: 1 for a constant, or else 0
     position: Tensor  # [B, c]
     columns: Tensor  # [c]
     steps: Tensor  # [S], from 0
@@ -120,11 +118,9 @@ def gather(tracks: Tracks, layout: Layout, cutoffs: Cutoffs, steps: Tensor) -> B
             rows = tracks.past.rows(series, origin, (offsets - lag).clamp(-layout.lookback, -1))
             left = persistence ** (offsets - lag + 1).clamp(min=0).float()[:, None]
             known.append(torch.lerp(past.mean(1, keepdim=True), rows, left)[..., column, None])
-    window, zero = (
-        read(tracks.values, series, origin, span(-layout.window, 0), bounds),
-        tracks.zero[series],
-    )
-    lifted = window.values[-layout.lookback :].amin(0) < tracks.negative[series]
+    window = read(tracks.values, series, origin, span(-layout.window, 0), bounds)
+    zero, negative, steady = tracks.landmarks[:, series]
+    lifted = window.values[-layout.lookback :].amin(0) < negative
     return Batch(
         window=window,
         distant=tuple(distant),
@@ -132,7 +128,7 @@ def gather(tracks: Tracks, layout: Layout, cutoffs: Cutoffs, steps: Tensor) -> B
         past=past,
         zero=zero,
         floor=zero.masked_fill(lifted, -torch.inf),
-        steady=tracks.steady[series],
+        steady=steady,
         position=cutoffs.position,
         columns=tracks.columns[cutoffs.series[0]],
         steps=steps,

@@ -71,9 +71,8 @@ class Layout:
     @property
     def period(self) -> int:
         """The steps after which every input made from the position repeats."""
-        return math.lcm(
-            self.cycle, self.week or 1, *(each.steps for each in (*self.near, *self.waves))
-        )
+        lengths = [each.steps for each in self.near] + [each.steps for each in self.waves]
+        return math.lcm(self.cycle, self.week or 1, *lengths)
 
 
 def calendar_seasons(clock: Clock | None) -> list[Season]:
@@ -116,7 +115,7 @@ def choose_layout(
     reach = min(lookback or rows, rows)
     seasons = _seasons(clock, cycle, only_cycle)
     near: list[Season] = []
-    distant = []
+    distant: list[Season] = []
     for season in (each for each in seasons if each.steps <= min(reach, rows - 1)):
         nested = not near or season.steps % near[-1].steps == 0
         slow = season.name == "year" and season.steps > 60

@@ -70,7 +70,7 @@ class Scaler:
         return Scaler(*arrays)
 
     def landmarks(self) -> np.ndarray:
-        """The `zero`, `negative` and `steady` of `Tracks`: float32 [3, S]."""
+        """[3, S]: the standardised zero, the value under which its floor lifts, and `steady`."""
         places = np.stack([-self.mean, -NEGLIGIBLE * self.deviation - self.mean]) / self.unit
         zero, negative = places.clip(-1e30, 1e30)
         negative = np.where(self.floor == 0, negative, np.inf)

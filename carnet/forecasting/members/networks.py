@@ -44,12 +44,12 @@ class Sizes:
         def track(*width: int) -> Track:
             return Track(torch.zeros(1, *width).float(), nowhere, nowhere, nowhere)
 
-        inputs = (track(width) if width else None for width in (known, past))
-        tracks = Tracks(track(), *inputs, *torch.zeros(3, 1).float(), nowhere)
+        ahead, behind = (track(width) if width else None for width in (known, past))
+        tracks = Tracks(track(), ahead, behind, torch.zeros(3, 1).float(), nowhere)
         batch = gather(tracks, examiner.layout, Cutoffs(*[nowhere[None]] * 5), nowhere)
         with autocast(torch.float32, nowhere.device):
             found = examiner(batch)
-        counts = map(len, (found.anchors, found.terms, found.by_step, found.by_window))
+        counts = len(found.anchors), len(found.terms), len(found.by_step), len(found.by_window)
         return cls(*counts, 0 if batch.past is None else batch.past.numel())
 
 
@@ -82,7 +82,7 @@ class Seasonal(nn.Module):
         self.gaps = constant(np.diff([NormalDist().inv_cdf(each) for each in KNOTS])[:, None])
         knot, gap = np.ogrid[: len(KNOTS), :_GAPS]
         self.outwards = constant((gap < knot) * 1.0 - (gap < _GAPS // 2))
-        self.sides = constant([[-1.0], [1.0]])
+        self.sides = constant(np.array([[-1], [1]]))
 
     def forward(self, batch: Batch, evidence: Evidence, training: Training | None = None) -> Tensor:
         return self.decode(evidence, 0.0, 0.0)

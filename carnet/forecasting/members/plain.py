@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ class Plain(nn.Module):
 
     def __init__(self, networks: Sequence[CARNet]) -> None:
         super().__init__()
-        self.networks = nn.ModuleList(networks)
+        self.networks: Any = nn.ModuleList(networks)
         self.configs = [each.config for each in networks]
         config = self.configs[0]
         self.widths = nn.Buffer(torch.zeros(len(LEVELS), config.horizon, config.channels))
@@ -52,7 +53,7 @@ class Plain(nn.Module):
         )
         own = x[..., parallel.columns], batch.position[:, 0], batch.columns[parallel.columns]
         shard = Shard(0, parallel.columns.start, parallel.exchange) if parallel.by_channel else None
-        point = sum(_forecast(each, *own, shard) for each in self.networks) / len(self.networks)
+        point = torch.stack([_forecast(each, *own, shard) for each in self.networks]).mean(0)
         point = parallel.whole(point).to(x.device) if shard else point
         point = torch.lerp(point.transpose(0, 1), filled[-1], steady)
 

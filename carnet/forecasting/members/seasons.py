@@ -1,6 +1,6 @@
 """Take windows apart into a level, a trend and each season, and offer the forecasts they give."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +43,9 @@ class Decomposition(nn.Module):
         levels = fading(rows, ages)
         levels[0] = (1.0 + np.arange(rows)[::-1]) ** -8
         self.levels, self.log_sizes = constant(levels), constant(np.log1p(2 * ages)[:, None])
-        self.profilers = nn.ModuleList(Profiler(each.steps, each.repeats) for each in layout.near)
+        self.profilers: Any = nn.ModuleList(
+            Profiler(each.steps, each.repeats) for each in layout.near
+        )
         self.slopes = Slopes(rows, [max(min(self.horizon, rows / 4) / 2, 1.5), rows])
         self.far = max(min(max(self.horizon, 4), rows // 3), 2)
         self.near_weights = constant(fading(rows - 1, [max(self.far / 2, 3), rows / 2]))
@@ -61,7 +63,8 @@ class Decomposition(nn.Module):
         extremes = torch.stack([latest.amin(0), latest.amax(0)])[:, None] + effect
         positive = (values - bottom).clamp(min=0) * seen
         recent = self.levels @ positive / weight
-        rest, factor, added, ratio = values, torch.ones_like(values), 0.0, 1.0
+        rest, factor = values, torch.ones_like(values)
+        added, ratio = torch.zeros_like(effect), torch.ones_like(effect)
         for index, profiler in enumerate(self.profilers):
             profile: Profile = profiler(rest, positive, factor, seen)
             shape, phase = (profiler.repeats, profiler.steps, -1), steps % profiler.steps

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 TINY = 1e-30
 
 
-def constant(array: np.ndarray | list[float]) -> Tensor:
+def constant(array: np.ndarray) -> Tensor:
     """A buffer that follows from the layout, and so is not saved."""
-    return nn.Buffer(torch.tensor(np.asarray(array), dtype=torch.float32), persistent=False)
+    return nn.Buffer(torch.tensor(array, dtype=torch.float32), persistent=False)
 
 
 def fading(rows: int, ages: np.ndarray | list[float]) -> np.ndarray:

@@ -178,7 +178,9 @@ def _share(forecasts: list[Tensor], validation: Validation) -> float:
     Losses within a per cent or so say little about which will do better later.
     """
     shares = np.linspace(0, 1, 11)
-    losses = np.array([validation.scores(torch.lerp(*forecasts, each))[2] for each in shares])
+    losses = np.array(
+        [validation.scores(forecasts[0].lerp(forecasts[1], each))[2] for each in shares]
+    )
     trust = np.exp(-(losses / (losses.min() + 1e-30) - 1).clip(0) / 0.008)
     return float(shares @ trust / trust.sum())
 

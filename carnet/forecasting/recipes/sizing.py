@@ -5,6 +5,7 @@ Nothing here depends on the device or the clock, so a job builds the same model 
 
 import math
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def held_rows(settings: Settings, lengths: np.ndarray, val_size: float | None) -
     return held
 
 
-def choose_config(settings: Settings, width: int, **shape: int) -> CARNetConfig:
+def choose_config(settings: Settings, width: int, **shape: Any) -> CARNetConfig:
     """A CARNet of this `shape`, about `width` wide unless the settings say otherwise."""
     heads = settings.heads or math.gcd(8, settings.d_model or 0, settings.d_core or 0)
     d_model = settings.d_model or heads * math.ceil(width / heads)

@@ -47,17 +47,17 @@ class Calibration:
         `floor` is [W, S], and `truth` [H, W, S] is NaN where it does not count.
         """
         pooled, own = np.zeros_like(self.pooled), np.zeros_like(self.own)
-        horizons = np.zeros_like(self.horizons)
+        horizons = np.zeros(len(self.horizons))
         size = max(_BLOCK // truth[..., 0].numel(), 1)
         for first in range(0, truth.shape[-1], size):
             part = slice(first, first + size)
             table, share = _losses(knots, quantiles[..., part], floor[:, part], truth[..., part])
             pooled += worth * table.sum(2).T.numpy()
             own[part], horizons[part] = worth * table.sum(1).T.numpy(), worth * share.numpy()
-        fading = 0.5 ** (horizons / self.memory)
+        fading = np.exp2(-horizons / self.memory)
         return replace(
             self,
-            pooled=self.pooled * 0.5 ** (horizons.mean() / self.memory) + pooled,
+            pooled=self.pooled * np.exp2(-horizons.mean() / self.memory) + pooled,
             own=(self.own * fading[:, None] + own).astype(np.float32),
             horizons=self.horizons * fading + horizons,
         )
