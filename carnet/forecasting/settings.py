@@ -47,7 +47,7 @@ class Settings:
     recipe: Literal["auto", "paper"] = setting(
         "The mean of the candidates that validation keeps, or the authors' training.", "auto"
     )
-    full_effort: bool = setting("Train on a CPU as thoroughly as on a GPU, however slow.", False)
+    full_effort: bool = setting("Train with four times the steps.", False)
     epochs: int = setting("The most epochs.", 30)
     patience: int = setting("Epochs without a better validation error before stopping.", 3)
     batch_size: int | None = setting("Windows in a training step.")

@@ -83,7 +83,6 @@ def fit_carnet(settings: RunSettings, training: Windows, validation: Windows) ->
         settings.plan(),
         recipe=settings.recipe,
         backend=settings.backend,
-        full_effort=True,
         lookbacks=(settings.other_lookback,) if settings.other_lookback else (),
     )
     return TrainedModels(

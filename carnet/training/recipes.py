@@ -1,4 +1,4 @@
-"""The recipes: the authors' one run, or several candidates averaged.
+"""The benchmarks' recipes: the authors' one run, or several candidates averaged.
 
 `auto` sees training and validation rows only, and has one rule for all data:
 
@@ -19,7 +19,6 @@ from typing import NamedTuple
 from carnet.errors import CarnetError
 from carnet.model.config import CARNetConfig
 from carnet.model.module import CARNet
-from carnet.training.effort import afford
 from carnet.training.plan import Plan
 from carnet.training.scoring import Score, score
 from carnet.training.trainer import Epoch, Run, finish, seeded
@@ -40,7 +39,6 @@ class Variation(NamedTuple):
 
 PAPER = Variation("mse", "mse", False)
 VARIATIONS = (PAPER, Variation("l1-ema", "l1", True), Variation("frequency-ema", "frequency", True))
-ALONE = Variation("mse-ema", "mse", True)  # where only one can be afforded: no data rejects MSE
 
 Trial = tuple[CARNetConfig, Variation]
 
@@ -93,7 +91,7 @@ class _Trials:
 
     def _start(self, trial: Trial) -> Run:
         config, variation = trial
-        offset = VARIATIONS.index(variation) if variation in VARIATIONS else 0
+        offset = VARIATIONS.index(variation)
         plan = self.plan
         if variation != PAPER:
             rate, seed = 3 * plan.learning_rate, (plan.seed + 1000 * offset) % 2**32
@@ -137,15 +135,12 @@ def fit(
     *,
     recipe: str = "paper",
     backend: str = "auto",
-    full_effort: bool = False,
     lookbacks: Sequence[int] = (),
-    vary_norm: bool = True,
     checkpoint: Path | None = None,
 ) -> Fitted:
     """Train by `recipe`.
 
-    `auto` may take a look-back from `lookbacks`, which the validation origins must allow, and with
-    `vary_norm` may switch instance norm. Unless `full_effort`, it does less on a CPU (effort.py).
+    `auto` may take a look-back from `lookbacks`, which the validation origins must allow.
     `checkpoint` is a folder that keeps each candidate's last epoch, and is resumed from.
     `config` has the whole job's channels, however the windows are split among ranks.
     """
@@ -155,14 +150,9 @@ def fit(
     others: list[CARNetConfig] = []
     if recipe == "auto":
         variations = VARIATIONS
-        if vary_norm and (not config.instance_norm or drift(training, validation) < DRIFT):
+        if not config.instance_norm or drift(training, validation) < DRIFT:
             others.append(replace(config, instance_norm=not config.instance_norm))
         others += [replace(config, lookback=n) for n in lookbacks if n != config.lookback]
-        if not full_effort and training.values.is_cpu:
-            wanted = len(variations) + len(others)
-            count, plan, validation = afford(config, training, validation, plan, wanted)
-            others = others[: max(0, count - len(variations))]
-            variations = variations if count >= len(variations) else [ALONE]
 
     trials = _Trials(training, validation, plan, backend, checkpoint)
     settled = _settle(trials, config, others) if others else config

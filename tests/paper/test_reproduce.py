@@ -66,13 +66,11 @@ def test_a_sweep_lists_the_datasets_that_it_could_not_get(small, reproduce):
     assert DATASETS["ECL"].address in reproduce("all --horizon 96")
 
 
-def test_an_open_lookback_reaches_the_recipe_at_full_effort(small, reproduce, monkeypatch):
+def test_an_open_lookback_reaches_the_recipe(small, reproduce, monkeypatch):
     fit, calls = runs.recipes.fit, []
     monkeypatch.setattr(runs.recipes, "fit", lambda *a, **k: calls.append(k) or fit(*a, **k))
     result = reproduce("ETTh1 --horizon 96 --epochs 1 --recipe auto --lookback auto --json")
-    assert [(c["recipe"], c["lookbacks"], c["full_effort"]) for c in calls] == [
-        ("auto", (336,), True)
-    ]
+    assert [(c["recipe"], c["lookbacks"]) for c in calls] == [("auto", (336,))]
     assert (result["lookback"], result["other_lookback"]) == (96, 336)
 
 

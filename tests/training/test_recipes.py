@@ -3,11 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from carnet import CARNetConfig
-from carnet.training import effort, recipes
+from carnet.training import recipes
 from carnet.training.plan import Plan
 from carnet.training.scoring import score
-from carnet.training.windows import Windows
 
 PLAN = Plan(epochs=2, batch_size=32, learning_rate=1e-2, precision="fp32")
 
@@ -33,9 +31,8 @@ def test_auto_drops_only_what_validation_clearly_rejects(config, splits, errors,
     assert fit_with_errors(monkeypatch, config, splits, errors, lookbacks=[24]) == kept
 
 
-def test_instance_norm_stays_where_levels_drift_or_the_user_set_it(config, splits, monkeypatch):
+def test_instance_norm_stays_where_levels_drift(config, splits, monkeypatch):
     errors = {"mse-12-raw": 0.5}
-    assert "mse-12" in fit_with_errors(monkeypatch, config, splits, errors, vary_norm=False)
     splits[0].values[100:] += 2
     assert "mse-12" in fit_with_errors(monkeypatch, config, splits, errors)
 
@@ -47,19 +44,3 @@ def test_rows_after_validation_change_nothing(config, splits):
     after = recipes.fit(config, *splits, PLAN, recipe="auto")
     weights = ([m.state_dict() for m in fitted.members] for fitted in (before, after))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-
-def test_effort_falls_as_the_job_grows():
-    def afford(channels, rows):
-        values, index = torch.zeros(1, 1).expand(rows, channels), torch.arange(rows)
-        windows = Windows(values, values, index, index, 24)
-        config = CARNetConfig(channels, d_model=128, d_core=64, d_ff=128)
-        return effort.afford(config, windows, windows, Plan(), 4)
-
-    small, long, wide = afford(3, 300), afford(7, 100_000), afford(900, 100_000)
-    assert (small.candidates, small.plan, len(small.validation)) == (4, Plan(), 300)
-    assert long.candidates == 4
-    assert effort.ENOUGH <= long.plan.epochs * long.plan.steps_per_epoch < 100_000 // 32
-    assert wide.candidates == 1
-    assert wide.plan.epochs * wide.plan.steps_per_epoch == effort.LEAST
-    assert len((wide.validation.origins % 24).unique()) == 24
