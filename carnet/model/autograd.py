@@ -21,7 +21,8 @@ def _forward(*arguments: Any, shard: Shard | None) -> tuple[Tensor, list[Any]]:
     if shard is None and torch.compiler.is_compiling():
         y, *saved = operators.forward_operator(*arguments)
         return y, saved
-    return operators.forward(*[*arguments, shard or Shard()])
+    arguments += (shard or Shard(),)
+    return operators.forward(*arguments)
 
 
 @cache
@@ -62,7 +63,8 @@ class _Node(torch.autograd.Function):
         if compiling and ctx.shard is None:
             found = operators.backward_operator(*arguments)
         elif compiling or not _is_differentiated(d_out):
-            found = operators.backward(*[*arguments, ctx.shard or Shard()])
+            arguments.append(ctx.shard or Shard())
+            found = operators.backward(*arguments)
         else:
             found = _through_reference(ctx, d_out)
         d_add = None if add is None or found[count] is None else found[count].view(add.shape)
