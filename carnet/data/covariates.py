@@ -97,6 +97,25 @@ def _numbers(column: pd.Series, spelling: Spelling, notes: list[str]) -> tuple[n
     return read_column(column, spelling, notes)[:, 0], column.dtype.kind == "b"
 
 
+def borrowed(known: Ragged, ends: np.ndarray) -> Ragged:
+    """`known` up to at least `ends`, with the gaps of a column that all series share filled in.
+
+    A product has no row on a day with no sale, but the other products' rows have its weather.
+    """
+    if known.shared:
+        return known
+    known = known.until(np.maximum(known.ends, ends))
+    ticks, data = known.ticks, known.data.copy()
+    ticks -= known.first.min()
+    for column in data.T:
+        given, common = ~np.isnan(column), np.full(ticks.max() + 1, np.nan)
+        common[ticks[given]] = column[given]
+        overlap = given.sum() > np.isfinite(common).sum()
+        if overlap and (common[ticks] == column)[given].all():
+            column[:] = common[ticks]
+    return replace(known, data=data)
+
+
 def with_holidays(panel: Panel, until: np.ndarray | None = None) -> Panel:
     """`panel` with its holiday columns made anew, and `known` reaching at least to `until`."""
     place, known = panel.columns.holidays, panel.known

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from carnet.data.columns import ends_in_a_total, read_channels, read_column, without_fillers
-from carnet.data.covariates import read_covariates, with_holidays
+from carnet.data.covariates import borrowed, read_covariates, with_holidays
 from carnet.data.grid import ABSENT, check_memory, check_pace
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Columns, Form, Panel
@@ -213,4 +213,6 @@ def finished(panel: Panel) -> Panel:
     if (absent := values.data == ABSENT).any():
         fill = 0.0 if columns.absent == "zero" else np.nan
         values = replace(values, data=np.where(absent, fill, values.data))
-    return with_holidays(replace(panel, values=values, past=panel.past.cut(None, ends)))
+    known = borrowed(panel.known, ends) if columns.absent == "zero" else panel.known
+    past = panel.past.cut(None, ends)
+    return with_holidays(replace(panel, values=values, known=known, past=past))

@@ -10,6 +10,7 @@ from carnet.data.notes import listed
 from carnet.errors import CarnetError
 from carnet.forecasting import updating
 from carnet.forecasting.cycle import panel_cycle
+from carnet.forecasting.inputs.covariates import without_telltales
 from carnet.forecasting.inputs.scaling import Scaler
 from carnet.forecasting.recipes import auto, paper, sizing
 from carnet.forecasting.recipes.job import Job
@@ -43,7 +44,7 @@ def prepare(
         scaler = Scaler.measure(panel)
         clean = scaler.clean(panel)
         cycle = settings.cycle or panel_cycle(clean.before(clean.ends - held))
-        pipeline = recipe.build(settings, clean, cycle, held)
+        pipeline = recipe.build(settings, without_telltales(clean, notes), cycle, held)
         columns = np.arange(len(targeted))
     else:
         pipeline = start_from.pipeline.copy()

@@ -140,6 +140,23 @@ def test_absent_rows_must_be_explained(tiny):
     np.testing.assert_allclose(means, [0.8, 2], rtol=0.5)
 
 
+def test_inputs_that_only_days_with_a_sale_have_do_not_give_the_sales_away():
+    random, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=107)
+    table = pd.MultiIndex.from_product([range(16), days], names=["unique_id", "ds"])
+    table = table.to_frame(index=False).assign(
+        y=5 * (random.random(len(table)) < 0.2),
+        promo=random.random(len(table)) < 0.3,
+        warmth=np.tile(random.normal(size=len(days)), 16),
+        price=np.repeat(np.arange(16), len(days)),
+    )
+    sold = table[(table.ds < days[100]) & (table.y > 0)]
+    f = Forecaster(7, known=["promo", "warmth", "price"], absent="zero", epochs=1)
+    with pytest.warns(UserWarning) as notes:
+        f.fit(sold)
+    assert any("Did not learn from 'promo':" in str(note.message) for note in notes)
+    assert "known in advance: 'warmth', 'price'" in f.summary()
+
+
 def test_python_warns_when_the_baseline_wins(series, tiny):
     with pytest.warns(UserWarning, match="The baseline, .* did better"):
         tiny(epochs=1).fit(series(noise=0.001))

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from carnet.data import Covariate, Panel, Ragged
+from carnet.data.notes import listed
 from carnet.forecasting.inputs.layout import Layout, Lead
 
 _NUMBER, _BENT = -1, -2
 _CATEGORIES = 24  # of a column, the most frequent get an input each
 _SAMPLE = 10_000  # cells on which leads are sought
 _LONGEST_LEAD = 96
+_MOST_INFLATION = 0.2  # the share by which the gaps of a known column may raise a forecast
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,37 @@ class Coding:
         values = torch.where(category < 0, values, (values == category).double())
         values = ((values - mean) / deviation).float().nan_to_num(0.0).clamp(-8, 8)
         return torch.where(category == _BENT, 2 * (1 + values * values).sqrt() - 2.7, values)
+
+
+def without_telltales(panel: Panel, notes: list[str]) -> Panel:
+    """`panel` with no values in the known columns whose gaps give the series' zeros away.
+
+    A gap is filled from the past. If a column is given only on days with a sale, each change in it
+    promises one, and a future that is given for every day would promise too many.
+    """
+    values, known = panel.values, panel.known
+    seen = ~np.isnan(values.data[:, 0])
+    zero, telltales = values.data[seen, 0] == 0, []
+    if not (panel.columns.known and zero.any()):
+        return panel
+    cells, inside = known.locate(values.owner[seen], values.ticks[seen])
+    for index in range(len(panel.columns.known)):
+        column = known.data[cells, index]
+        given = inside & ~np.isnan(column)
+        if 1 < given.sum() < len(given):
+            hidden_zeros = zero[~given].sum() - zero[given].mean() * (~given).sum()
+            changes = np.mean(np.diff(column[given]) != 0)
+            telltales += [index] * bool(changes * hidden_zeros > _MOST_INFLATION * given.sum())
+    if not telltales:
+        return panel
+    notes.append(
+        f"Did not learn from {listed(panel.columns.known[each] for each in telltales)}: the values "
+        "are missing where the series are zero, which would make forecasts too high. Give them "
+        "for those steps too."
+    )
+    data = known.data.copy()
+    data[:, telltales] = np.nan
+    return replace(panel, known=replace(known, data=data))
 
 
 def find_leads(panel: Panel, coding: Coding, layout: Layout) -> tuple[Lead, ...]:
