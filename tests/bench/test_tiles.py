@@ -46,10 +46,10 @@ def test_the_fastest_fit_neighbour_unseats_an_entry_if_it_beats_noise(
     assert before == TABLE
 
 
-def test_a_tile_that_spills_or_is_never_used_is_left_out():
+def test_a_tile_too_large_for_small_cards_or_never_used_is_left_out():
     deep, shapes = ENTRY._replace(num_stages=40), [SHAPES["ETTh1"]]
     jobs = [("product", index, deep, shapes, 90) for index in (0, 2)]
     with patch.dict(os.environ):
         os.environ.pop("TRITON_INTERPRET", None)
-        spilling, unused = (future.result() for future in in_parallel(tiles.objection, jobs))
-    assert "spills" in spilling and unused == "it changes no kernel"
+        large, unused = (future.result() for future in in_parallel(tiles.objection, jobs))
+    assert "shared memory" in large and unused == "it changes no kernel"
