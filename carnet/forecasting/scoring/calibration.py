@@ -66,7 +66,7 @@ class Calibration:
     def stretch(self) -> np.ndarray:
         """[bands, S]"""
         # Series err together, so many of them count for less than their number.
-        evidence = self.horizons.sum() / max(np.count_nonzero(self.horizons), 1) ** 0.75
+        evidence = self.horizons.sum() / max(int(np.count_nonzero(self.horizons)), 1) ** 0.75
         overall, by_band = _best(self.pooled.sum(0)[None]), _best(self.pooled)
         pooled = _believed(overall, evidence / _POOLED_DOUBT)
         pooled = pooled + _believed(by_band - overall, evidence / _OWN_DOUBT)
