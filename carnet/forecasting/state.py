@@ -74,11 +74,12 @@ class State:
             return tuple(columns[each].name for each in np.unique(coding.source))
 
         cycle = [f"{self.layout.cycle:,} steps"] * (self.layout.cycle > 1)
+        weighed = zip(pipeline.members, pipeline.weights, strict=True)
         return Facts(
             tuple([season.name for season in self.layout.seasons] or cycle),
             used(pipeline.known, recent.known_columns),
             used(pipeline.past, recent.past_columns),
-            tuple(zip((each.words for each in pipeline.members), pipeline.weights, strict=True)),
+            tuple((member.words, weight) for member, weight in weighed if weight),
         )
 
     def check_ranks(self, panel: Panel) -> None:
