@@ -39,7 +39,9 @@ def replacing(path: str | os.PathLike[str], *, private: bool = False) -> Iterato
 def scratch(parent: Path) -> Iterator[Path]:
     """A private folder within `parent`. If its process is killed, the next one there removes it."""
     sweep(parent)
-    with TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, FileLock(Path(folder, _LOCK)):
+    # Once it is unlocked, another writer's sweep may be removing it too.
+    temporary = TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True)
+    with temporary as folder, FileLock(Path(folder, _LOCK)):
         (drafts := Path(folder, _DRAFTS)).mkdir()
         yield drafts
 
