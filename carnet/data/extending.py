@@ -9,7 +9,7 @@ import pandas as pd
 from carnet.data.alignment import own_grid
 from carnet.data.covariates import read_covariates, with_holidays
 from carnet.data.frames import assemble, finished, read_table_rows
-from carnet.data.grid import ABSENT, MAX_SPARSITY, check_memory
+from carnet.data.grid import ABSENT, check_memory
 from carnet.data.keys import id_names
 from carnet.data.notes import counted, listed
 from carnet.data.panel import Form, Panel
@@ -18,6 +18,8 @@ from carnet.data.results import own_stamps
 from carnet.data.rows import place_rows
 from carnet.data.table import as_table
 from carnet.errors import CarnetError
+
+_LONGEST_PAUSE = 100  # steps with no row that may always lie before new ones
 
 
 def with_future(
@@ -110,7 +112,7 @@ def append(panel: Panel, rows: Any, *, timezone: str | None = None) -> Panel:
     where, count = new.index_in(panel.channels), len(panel.channels)
     added = np.flatnonzero(where < 0)
     where[added] = count + np.arange(len(added))
-    _check_reach(panel, new, where)
+    new = new.noting(_check_reach(panel, new, where))
 
     def joined(old: Ragged, top: Ragged) -> Ragged:
         if not old.width:
@@ -134,16 +136,29 @@ def append(panel: Panel, rows: Any, *, timezone: str | None = None) -> Panel:
     return finished(both)
 
 
-def _check_reach(panel: Panel, new: Panel, where: np.ndarray) -> None:
-    """Refuse rows so far from the panel that their date must be wrong."""
+def _check_reach(panel: Panel, new: Panel, where: np.ndarray) -> list[str]:
+    """Refuse rows so far from the panel that their date must be wrong, and note a smaller gap.
+
+    A gap longer than the panel would push all of its rows out of a model.
+    """
     start, end = int(panel.first.min()), int(panel.ends.max())
-    gap = int(new.ends.max()) - end - int(new.lengths.max())
-    if gap > MAX_SPARSITY * (len(panel) + len(new)) + 100:
-        before, after = panel.stamps([end - 1, new.ends.max() - 1])
+    # A new series of a long table may have dates of its own, unless all are to end together.
+    own_dates = panel.form.ids is not None and panel.columns.absent != "zero"
+    bound = (where < len(panel.channels)) | (not own_dates)
+    given = new.values.ticks[(new.values.data[:, 0] != ABSENT) & bound[new.values.owner]]
+    ticks = np.sort(pd.unique(np.append(given[given >= end], end - 1)))
+    gaps = np.diff(ticks, append=ticks[-1] + 1) - 1
+    at = int(gaps.argmax())
+    gap = int(gaps[at])
+    before, after = panel.stamps([ticks[at], ticks[at] + gap + 1])
+    if gap > max(len(panel), len(ticks) - at, _LONGEST_PAUSE):
         raise CarnetError(
             f"The timestamps jump from {before} to {after}. Correct them, or give the rows between."
         )
-    check_memory((max(gap, 0) + max(start - int(new.first.min()), 0)) * len(where))
+    check_memory((gap + max(start - int(new.first.min()), 0)) * len(where))
+    fate = "zero" if panel.columns.absent == "zero" else "missing"
+    note = f"Read {counted(gap, 'step')} with no row between {before} and {after} as {fate}."
+    return [note] * bool(gap)
 
 
 def _joined_form(panel: Panel, new: Panel, added: np.ndarray) -> Form:

@@ -112,3 +112,16 @@ def test_absent_new_rows_are_zeros_and_erase_nothing():
 def test_rows_without_timestamps_follow_the_last_one():
     array = np.arange(20.0).reshape(10, 2)
     assert_array_equal(append(to_panel(array[:7]).tail(3), array[7:]).dense(4), array[4:])
+
+
+@pytest.mark.parametrize("absent", [None, "zero"])
+def test_a_mistyped_year_is_refused_and_a_short_gap_is_named(absent):
+    def table(days):
+        return pd.DataFrame({"unique_id": "tea", "ds": pd.to_datetime(days), "y": 3.0})
+
+    panel = to_panel(table(pd.date_range(end="2024-06-30", periods=120)), Columns(absent=absent))
+    with pytest.raises(CarnetError, match=r"jump from 2024-07-01.* to 2025-07-02"):
+        append(panel, table(["2024-07-01", "2025-07-02"]))
+    assert not append(panel, table(["2024-07-01"])).notes
+    (note,) = append(panel, table(["2024-07-03"])).notes
+    assert "2 steps with no row" in note and (absent or "missing") in note
