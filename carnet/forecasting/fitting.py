@@ -11,7 +11,7 @@ from carnet.errors import CarnetError
 from carnet.forecasting import updating
 from carnet.forecasting.cycle import panel_cycle
 from carnet.forecasting.inputs.covariates import without_telltales
-from carnet.forecasting.inputs.scaling import Scaler
+from carnet.forecasting.inputs.scaling import Scaler, spike_notes
 from carnet.forecasting.recipes import auto, paper, sizing
 from carnet.forecasting.recipes.job import Job
 from carnet.forecasting.recipes.learning import Progress
@@ -53,6 +53,7 @@ def prepare(
     clean = scaler.clean(panel)
     if not (np.isfinite(clean.values.data[:, 0]) & np.repeat(targeted, clean.lengths)).any():
         raise CarnetError("The series to forecast have no values. Give data that has some.")
+    notes += [] if pipeline.plain else spike_notes(clean, len(clean))
     if not panel.aligned:
         first, last = panel.stamps(np.array([panel.ends.min(), panel.ends.max()]) - 1)
         notes.append(

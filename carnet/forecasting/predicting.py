@@ -10,7 +10,7 @@ from torch import Tensor
 from carnet.data import Panel, mask_markers
 from carnet.data.notes import counted, listed
 from carnet.errors import CarnetError
-from carnet.forecasting.inputs.scaling import Scaler
+from carnet.forecasting.inputs.scaling import Scaler, spike_notes
 from carnet.forecasting.members.quantiles import interpolation
 from carnet.forecasting.memory import check_windows
 from carnet.forecasting.pipeline import Pipeline, restore
@@ -61,6 +61,7 @@ def forecast(state: State, panel: Panel | None = None, quantiles: Sequence[float
     mean, found = mean[0, targets], {q: each[0, targets] for q, each in found.items()}
     shown = clean.select(targets)
     notes = (*clean.notes, *_series_notes(state, panel), *_gap_notes(state, shown, mean, found))
+    notes += () if pipeline.plain else (*spike_notes(clean, state.layout.window),)
     return Forecast(shown, mean, found, (*notes, *_silence_notes(state, shown, mean)))
 
 

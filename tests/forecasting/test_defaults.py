@@ -59,10 +59,12 @@ def test_a_wild_value_in_the_look_back_is_named_and_does_no_harm(model, rows, ro
 
 
 @pytest.mark.parametrize("row", [-1, -5, -200])
-def test_a_spike_too_small_to_be_masked_does_little_harm(model, rows, row):
+def test_a_spike_too_small_to_be_masked_is_named_and_does_little_harm(model, rows, row):
     spoilt = rows[:-24].copy()
     spoilt.iloc[row, 0] = 2000
-    assert (error(model.predict(spoilt), rows) < 1.5 * error(model.predict(rows[:-24]), rows)).all()
+    with pytest.warns(UserWarning, match="1 spike in 'a', such as 2000 at 2024-03"):
+        result = model.predict(spoilt)
+    assert (error(result, rows) < 1.5 * error(model.predict(rows[:-24]), rows)).all()
 
 
 def test_a_wild_value_among_the_training_rows_is_as_if_missing(rows):

@@ -15,6 +15,7 @@ LIMIT = 1e6  # in units: one absurd reading must not overflow float32
 NEGLIGIBLE = 0.01  # in deviations: how far below zero a reading may be and still count as zero
 WILD = 30  # times a series' largest ordinary size, from which a lone value is a fault
 _LONE = 48  # rows, among which a third such value shows that they are real
+_SPIKE = 10  # times the range of a series' other values, from which one or two beyond it are named
 _STEADY = 4  # equal values that make a constant
 
 
@@ -89,6 +90,29 @@ class Scaler:
             f"{panel.values.data[cells[0], 0]:g}: over {WILD} times the largest of the others."
         )
         return replace(panel, values=track).noting([note])
+
+
+def spike_notes(panel: Panel, rows: int) -> list[str]:
+    """Name the spikes in each series' last `rows`. They stay data, and the evidence cuts them."""
+    track = panel.values.cut(panel.ends - rows, None)
+    values, spikes = track.data[:, 0], []
+    enough = _reduce(np.add, np.isfinite(values).astype(float), track) >= 20
+    for side in (values, -values):
+        top, bottom = _reduce(np.fmax, side, track), _reduce(np.fmin, side, track)
+        highest = side == np.repeat(top, track.lengths)
+        second = _reduce(np.fmax, np.where(highest, np.nan, side), track)
+        few = enough & (_reduce(np.add, highest.astype(float), track) <= 2)
+        # Among nothing but zeros, a rare sale is no spike.
+        far = (top / _SPIKE - second / _SPIKE > second - bottom) & ((second != 0) | (bottom != 0))
+        spikes += np.flatnonzero(highest & np.repeat(few & far, track.lengths)).tolist()
+    if not spikes:
+        return []
+    names = listed(panel.channels[each] for each in np.unique(track.owner[spikes]))
+    stamp = panel.stamps(track.ticks[spikes[:1]])[0]
+    return [
+        f"Found {counted(len(spikes), 'spike')} in {names}, such as {values[spikes[0]]:g} at "
+        f"{stamp}. A spike gets little weight unless it lasts."
+    ]
 
 
 def standardise(values: Array, mean: Array, unit: Array) -> Array:
