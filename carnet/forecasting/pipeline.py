@@ -13,6 +13,7 @@ from carnet.forecasting.inputs.batch import Cutoffs, Track, Tracks, gather
 from carnet.forecasting.inputs.covariates import Coding
 from carnet.forecasting.inputs.layout import Layout
 from carnet.forecasting.inputs.scaling import Scaler, standardise
+from carnet.forecasting.inputs.wallclock import on_wall_clock
 from carnet.forecasting.members.examiner import Examiner
 from carnet.forecasting.members.plain import Plain
 from carnet.forecasting.members.quantiles import KNOTS, mean_weights
@@ -65,22 +66,25 @@ class Pipeline(nn.Module):
         def send(array: np.ndarray) -> Tensor:
             return torch.tensor(array, device=self.device)
 
+        def counted(ragged: Ragged) -> Ragged:
+            return on_wall_clock(ragged, panel) if self.layout.wall_clock else ragged
+
         def track(ragged: Ragged, data: Tensor) -> Track:
             bounds = np.stack([ragged.offsets[:-1] - ragged.first, ragged.first, ragged.ends])
             data = torch.cat([data, data.new_zeros(1, *data.shape[1:])])  # it may have no cell
             return Track(data.to(self.device), *send(bounds).expand(3, len(columns)))
 
         def coded(ragged: Ragged, coding: Coding) -> Track | None:
-            return (
-                track(ragged, coding(torch.from_numpy(ragged.filled().data)))
-                if coding.width
-                else None
-            )
+            if not coding.width:
+                return None
+            ragged = counted(ragged)
+            return track(ragged, coding(torch.from_numpy(ragged.filled().data)))
 
-        mean, unit = (np.repeat(each, panel.lengths) for each in (scaler.mean, scaler.unit))
-        values = standardise(panel.values.data[:, 0], mean, unit).astype(np.float32)
+        series = counted(panel.values)
+        mean, unit = (np.repeat(each, series.lengths) for each in (scaler.mean, scaler.unit))
+        values = standardise(series.data[:, 0], mean, unit).astype(np.float32)
         return Tracks(
-            track(panel.values, torch.from_numpy(values)),
+            track(series, torch.from_numpy(values)),
             coded(panel.known, self.known),
             coded(panel.past, self.past),
             send(scaler.landmarks()),

@@ -116,6 +116,7 @@ def metadata(state: State) -> dict[str, str]:
         "horizon": layout.horizon,
         "cycle": layout.period,
         "clock": clock,
+        "wall_clock": layout.wall_clock,
         "phase": f"For the first step to be forecast: {rule}, modulo {layout.period}.",
     }
     for role, columns in _covariates(state).items():

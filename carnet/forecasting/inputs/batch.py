@@ -48,7 +48,7 @@ class Cutoffs(NamedTuple):
     """B samples of c series each, as int64 [B, c]. The series of a sample inform each other."""
 
     series: Tensor
-    origin: Tensor  # the tick of the first forecast step
+    origin: Tensor  # the tick of the first forecast step or, by the wall clock, its position
     position: Tensor  # its place in the calendar
     oldest: Tensor  # the most rows before it that may be read
     silent: Tensor  # the rows just before it that may not

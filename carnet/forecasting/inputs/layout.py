@@ -54,6 +54,7 @@ class Layout:
     day: int = 0  # steps in a day if the weekday is an input, or else 0
     week: int = 0
     leads: tuple[Lead, ...] = ()
+    wall_clock: bool = False  # whether rows are counted by position, and not by elapsed time
 
     @property
     def seasons(self) -> tuple[Season, ...]:

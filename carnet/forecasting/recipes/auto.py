@@ -19,6 +19,7 @@ from carnet.forecasting import updating
 from carnet.forecasting.inputs.covariates import Coding, find_leads
 from carnet.forecasting.inputs.layout import Layout, choose_layout
 from carnet.forecasting.inputs.scaling import Scaler
+from carnet.forecasting.inputs.wallclock import follows_wall_clock
 from carnet.forecasting.members.networks import CURVES, Networked, Seasonal, Sizes, horizon_basis
 from carnet.forecasting.memory import check_training
 from carnet.forecasting.pipeline import Pipeline
@@ -47,6 +48,7 @@ def layout_for(settings: Settings, panel: Panel, cycle: int) -> Layout:
 def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
     """A pipeline for `panel` with untrained members."""
     layout, count = layout_for(settings, panel, cycle), len(panel.channels)
+    layout = replace(layout, wall_clock=follows_wall_clock(panel, layout))
     fitted = panel.known.cut(None, panel.ends)  # the future rows must not shape the model
     known = Coding.measure(fitted, panel.known_columns, bend=True)
     past = Coding.measure(panel.past, panel.past_columns)

@@ -61,7 +61,9 @@ class Sampler:
             level = np.where(abs(kind - 0.5) < _MOVED / 2, 10 * 40**change, 100).astype(np.int64)
             oldest = np.where(kind < _SHORTENED, rows + 1, oldest)
             silent = np.where(kind > 1 - _SILENCED, rows, silent)
-        return np.stack([series, origin, panel.positions(origin), oldest, silent, age, level], 1)
+        position = panel.positions(origin)
+        origin = position if self.layout.wall_clock else origin
+        return np.stack([series, origin, position, oldest, silent, age, level], 1)
 
 
 def stratified(random: np.random.Generator, count: int, parts: int) -> np.ndarray:

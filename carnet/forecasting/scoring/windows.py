@@ -9,6 +9,7 @@ from torch import Tensor
 from carnet.data import Panel
 from carnet.forecasting.inputs.batch import Cutoffs
 from carnet.forecasting.inputs.scaling import standardise
+from carnet.forecasting.inputs.wallclock import wall_steps
 from carnet.forecasting.pipeline import Pipeline
 from carnet.forecasting.scoring.calibration import Calibration
 from carnet.forecasting.state import Roster
@@ -66,7 +67,8 @@ def run(
     within = pipeline.plain and parallel.by_channel  # its ranks work on each piece together
     shared = parallel.count > 1 and not within
     oldest = layout.window if pipeline.plain else layout.lookback
-    fields = np.arange(series), origins, panel.positions(origins), oldest, 0
+    positions = panel.positions(origins)
+    fields = np.arange(series), positions if layout.wall_clock else origins, positions, oldest, 0
     cutoffs = torch.from_numpy(np.stack(np.broadcast_arrays(*fields))[..., groups.ravel()]).to(
         device
     )
@@ -82,4 +84,8 @@ def run(
             whole[..., rows, columns] = part.unflatten(-1, piece.series.shape).cpu()
     if shared:
         parallel.total(quantiles), parallel.total(floor)
-    return Windows(origins, quantiles[..., :series], floor[:, :series])
+    quantiles = quantiles[..., :series]
+    if layout.wall_clock:
+        steps = torch.from_numpy(wall_steps(panel, origins, layout.horizon))
+        quantiles = quantiles.gather(1, steps.expand_as(quantiles))
+    return Windows(origins, quantiles, floor[:, :series])
