@@ -101,6 +101,7 @@ class Forecaster(Settings):
                 # Rows with no timestamps are placed by their overlap, which may lie anywhere.
                 last = state.layout.kept_rows if state.recent.clock or start is not None else None
                 panel = placing.place(state, self.read(data, state.recent, last), start)
+                panel = placing.caught_up(state, panel)
             elif start is None:
                 panel = state.recent
             else:

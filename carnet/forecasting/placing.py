@@ -1,4 +1,6 @@
-"""Find where data with no timestamps lies among the rows that a model has seen."""
+"""Find where new data lies among the rows that a model has seen."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,6 +37,23 @@ def place(state: State, panel: Panel, start: int | None, otherwise: int | None =
         )
     check_count("start", start, least=0)
     return panel.shifted(int(start))
+
+
+def caught_up(state: State, panel: Panel) -> Panel:
+    """`panel` with zeros up to the model's end, if it is some of its series and they had no sale.
+
+    Such a part of a table that leaves out its zeros stops at its last sale, not at the last date.
+    """
+    recent = state.recent
+    if panel.columns.absent != "zero" or len(panel.channels) >= len(recent.channels):
+        return panel
+    there = panel.index_in(recent.channels)
+    if (there < 0).any() or (panel.ends >= recent.ends[there]).any():
+        return panel
+    last = panel.at(np.arange(len(there)), panel.ends - 1)
+    if not last.any() or recent.values.select(there).cut(panel.ends, None).data.any():
+        return panel
+    return replace(panel, values=panel.values.until(recent.ends[there], 0.0))
 
 
 def _overlap(state: State, panel: Panel) -> int | None:

@@ -140,6 +140,16 @@ def test_absent_rows_must_be_explained(tiny):
     np.testing.assert_allclose(means, [0.8, 2], rtol=0.5)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_slow_seller_alone_is_forecast_from_the_tables_last_date():
+    days = pd.date_range("2024-01-01", periods=60)
+    tea = pd.DataFrame({"unique_id": "tea", "ds": days, "y": 1 + np.arange(60) % 3})
+    jam = tea.iloc[[0, 3, 4, 15, 29, 44, 48]].assign(unique_id="jam")
+    f = Forecaster(3, absent="zero", epochs=1).fit(pd.concat([tea, jam]))
+    assert f.predict(jam).ds.min() == f.predict().ds.min()
+    assert f.predict(jam[:-1]).ds.min() == days[45]
+
+
 def test_inputs_that_only_days_with_a_sale_have_do_not_give_the_sales_away():
     random, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=107)
     table = pd.MultiIndex.from_product([range(16), days], names=["unique_id", "ds"])
