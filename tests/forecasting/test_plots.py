@@ -2,6 +2,7 @@ import io
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 
 from carnet import CarnetError
@@ -60,3 +61,10 @@ def test_a_backtests_figure_has_its_windows_and_the_error_by_step(series, tiny):
     np.testing.assert_array_equal(first.lines[1].get_ydata(), result.forecasts["c"][-6:])
     assert len(first.lines) == 3  # the truth, and the two windows that do not overlap
     np.testing.assert_array_equal(by_step.lines[0].get_ydata(), result.metrics_by_step.mae)
+
+
+def test_days_are_marked_evenly_across_the_end_of_a_month(tiny):
+    days = pd.date_range(end="2024-07-10", periods=30)
+    rows = pd.DataFrame({"a": np.arange(30.0) % 7}, days)
+    ticks = tiny(5, recipe="auto", epochs=1).fit(rows).plot().axes[0].get_xticks()
+    assert len(set(np.diff(ticks))) == 1

@@ -209,8 +209,11 @@ def _dress(axes: Axes, times: np.ndarray, title: str | None = None) -> None:
         margin = (times[-1] - times[0]) / 100
         axes.set_xlim(times[0] - margin, times[-1] + margin)
     if times.dtype.kind == "M":
-        formatter = dates.ConciseDateFormatter(axes.xaxis.get_major_locator(), **_DATES)
-        axes.xaxis.set_major_formatter(formatter)
+        # Round days start anew each month, which would print the 1st on top of the 29th.
+        by_day = 7 < (times[-1] - times[0]) / np.timedelta64(1, "D") < 70
+        locator = dates.AutoDateLocator(interval_multiples=not by_day)
+        axes.xaxis.set_major_locator(locator)
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, **_DATES))
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     if title is not None:
