@@ -36,7 +36,7 @@ def check(result: Backtest) -> list[str]:
     constant = names[result.windows.unit == 0]
     notes = {
         f"Left {{}} out of the scores: {cause}.": unscored,
-        "No MASE or standardised error for {}: constant in the fit.": constant,
+        "No MASE or standardised error for {}: constant or empty in the fit.": constant,
     }
     return [text.format(listed(which)) for text, which in notes.items() if len(which)]
 
