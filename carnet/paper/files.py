@@ -21,7 +21,7 @@ def locate(dataset: DatasetSpec) -> Path:
     own = os.environ.get("CARNET_DATA")
     folder = Path(own).expanduser() if own else cache_folder()
     for path in (folder / dataset.file, folder / f"{dataset.file}.gz"):
-        if path.is_file() and path.stat().st_size:
+        if path.is_file() and (own or path.stat().st_size):  # an empty download is made again
             return path
     mend = f"Get {dataset.file} from {dataset.address} and put it in {folder}"
     if dataset.by_hand:
