@@ -11,7 +11,7 @@ def test_the_plan_fits_its_budget_and_each_part_a_call_of_ten_minutes():
 
 
 @pytest.fixture
-def session(monkeypatch, tmp_path):
+def call(monkeypatch, tmp_path):
     """Calls the command with parts that take the seconds that they name, on a pretended clock."""
     now, ran = [0], []
 
@@ -34,42 +34,42 @@ def session(monkeypatch, tmp_path):
     return call
 
 
-def test_a_call_stops_within_its_minutes_and_the_next_goes_on(session):
+def test_a_call_stops_within_its_minutes_and_the_next_goes_on(call):
     plan = {"a": "90", "b": "180", "c": "100", "d": "100"}
-    assert session(plan, "--minutes=4") == (0, "ab")  # b is cut short
-    assert session(plan, "--minutes=4") == (0, "b")  # c's share does not fit
-    assert session(plan) == (0, "cd")
-    assert session(plan) == (0, "")
-    assert session(plan, "c") == (0, "c")
+    assert call(plan, "--minutes=4") == (0, "ab")  # b is cut short
+    assert call(plan, "--minutes=4") == (0, "b")  # c's share does not fit
+    assert call(plan) == (0, "cd")
+    assert call(plan) == (0, "")
+    assert call(plan, "c") == (0, "c")
 
 
-def test_a_failure_spares_the_others_and_shows_until_it_is_mended(session):
+def test_a_failure_spares_the_others_and_shows_until_it_is_mended(call):
     plan = {"a": "1 failed", "b": "999", "c": "1"}
-    assert session(plan) == (1, "abc")
-    assert session(plan) == (1, "")
-    assert session(dict.fromkeys(plan, "1"), "a", "b") == (0, "ab")
-    assert session(plan) == (0, "")
+    assert call(plan) == (1, "abc")
+    assert call(plan) == (1, "")
+    assert call(dict.fromkeys(plan, "1"), "a", "b") == (0, "ab")
+    assert call(plan) == (0, "")
 
 
-def test_slow_parts_cost_the_last_ones_their_time(session, monkeypatch):
+def test_slow_parts_cost_the_last_ones_their_time(call, monkeypatch):
     monkeypatch.setattr(gpu, "BUDGET", 300)
-    assert session({"a": "150", "b": "150", "c": "1"}) == (0, "ab")
+    assert call({"a": "150", "b": "150", "c": "1"}) == (0, "ab")
 
 
-def test_other_code_or_another_card_starts_afresh(session, monkeypatch, tmp_path):
-    assert [session({"a": "1"})[1] for _ in range(2)] == ["a", ""]
+def test_other_code_or_another_card_starts_afresh(call, monkeypatch, tmp_path):
+    assert [call({"a": "1"})[1] for _ in range(2)] == ["a", ""]
     monkeypatch.setattr(gpu, "card", lambda: "H200")
-    assert session({"a": "1"})[1] == "a"
+    assert call({"a": "1"})[1] == "a"
     monkeypatch.setattr(gpu, "ROOT", tmp_path)
-    assert session({"a": "1"})[1] == "a"
+    assert call({"a": "1"})[1] == "a"
 
 
-def test_an_unknown_part_or_a_missing_card_is_refused(session, monkeypatch):
+def test_an_unknown_part_or_a_missing_card_is_refused(call, monkeypatch):
     with pytest.raises(SystemExit):
-        session({"a": "1"}, "everything")
+        call({"a": "1"}, "everything")
     monkeypatch.setattr(gpu, "card", lambda: "")
     with pytest.raises(SystemExit):
-        session({"a": "1"})
+        call({"a": "1"})
 
 
 def test_a_part_that_is_out_of_time_may_still_say_what_it_found(tmp_path):
