@@ -85,7 +85,7 @@ def test_real_series_give_their_known_cycles(name, cycle):
         pytest.skip(f"{name} is not in {DATA}")
     panel = to_panel(read_series(DATA / name))
     calendar = panel.clock.cycles() if panel.clock else ()
-    assert find_cycle(panel.values[: int(0.7 * len(panel))], calendar) == cycle
+    assert find_cycle(panel.dense()[: int(0.7 * len(panel))], calendar) == cycle
 
 
 @pytest.mark.parametrize(("day", "days"), [(1440, 7), (1440, 6), (288, 4), (288, 3.4), (144, 3.4)])
