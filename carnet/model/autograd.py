@@ -1,5 +1,10 @@
-"""The fused passes as one autograd node."""
+"""The fused passes as one autograd node.
 
+Given `Graphs`, each pass is replayed. A graph's memory serves every call, so the node then keeps
+only its inputs, and the backward pass starts by running the forward pass again.
+"""
+
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -11,18 +16,43 @@ from carnet.errors import CarnetError
 from carnet.model import operators
 from carnet.model.draws import GivenDraws
 from carnet.model.forward import Shard
+from carnet.model.graphs import Graphs
 from carnet.model.precision import autocast
 from carnet.model.reference import Reference
 from carnet.model.saved import Saved
 
 
-def _forward(*arguments: Any, shard: Shard | None) -> tuple[Tensor, list[Any]]:
-    """Eager calls skip the operators, whose dispatch costs as much as a small layer."""
+def _forward(
+    settings: tuple, inputs: Sequence[Any], shard: Shard | None = None, graphs: Graphs | None = None
+) -> tuple[Tensor, list[Any]]:
+    """`operators.forward` for the `inputs` x, add, phase, state and then the parameters."""
+    if graphs:
+        return graphs(_answer, (settings,), inputs)[0], []
+    arguments = list(inputs[4:]), *inputs[:4], *settings
+    # Eager calls skip the operators, whose dispatch costs as much as a small layer.
     if shard is None and torch.compiler.is_compiling():
         y, *saved = operators.forward_operator(*arguments)
         return y, saved
-    arguments += (shard or Shard(),)
-    return operators.forward(*arguments)
+    return operators.forward(*arguments, shard or Shard())
+
+
+def _backward(
+    settings: tuple, inputs: Sequence[Any], saved: list[Any], d_out: Tensor, shard: Shard | None
+) -> list[Tensor]:
+    arguments = list(inputs[4:]), saved, d_out, *inputs[2:4], *settings
+    if shard is None and torch.compiler.is_compiling():
+        return operators.backward_operator(*arguments)
+    return operators.backward(*arguments, shard or Shard())
+
+
+def _answer(settings: tuple, *inputs: Any) -> list[Tensor]:
+    return [_forward(settings, inputs)[0]]
+
+
+def _gradients(settings: tuple, d_out: Tensor, *inputs: Any) -> list[Tensor]:
+    saved = _forward((*settings[:-1], True), inputs)[1]
+    found = _backward(settings, inputs, saved, d_out, None)
+    return [gradient.to(found[0].dtype) for gradient in found]  # of one dtype, to copy as one
 
 
 @cache
@@ -35,42 +65,34 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,
-        add: Tensor | None,
-        phase: Tensor,
-        state: Tensor | None,
         spec: str,
         dtype: torch.dtype,
         to_forecast: bool,
         shard: Shard | None,
-        *parameters: Tensor,
+        graphs: Graphs | None,
+        *inputs: Any,
     ) -> Tensor:
-        ctx.settings, ctx.shard, ctx.count = (spec, dtype, to_forecast), shard, len(parameters)
-        ctx.of_window = x.requires_grad
-        y, saved = _forward(
-            list(parameters), x, add, phase, state, *ctx.settings, True, shard=shard
-        )
-        ctx.save_for_backward(x, add, phase, state, *parameters, *saved)
+        ctx.settings, ctx.shard, ctx.graphs = (spec, dtype, to_forecast), shard, graphs
+        ctx.count, ctx.of_window = len(inputs) - 4, inputs[0].requires_grad
+        y, saved = _forward((*ctx.settings, True), inputs, shard, graphs)
+        ctx.save_for_backward(*inputs, *saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        _, add, phase, state, *rest = ctx.saved_tensors
-        count, compiling = ctx.count, torch.compiler.is_compiling()
-        arguments: list[Any]
-        arguments = [rest[:count], rest[count:], d_out, phase, state, *ctx.settings, ctx.of_window]
+        kept, count, settings = ctx.saved_tensors, ctx.count, (*ctx.settings, ctx.of_window)
+        inputs, add = kept[: 4 + count], kept[1]
         found: list[Any]
-        if compiling and ctx.shard is None:
-            found = operators.backward_operator(*arguments)
-        elif compiling or not _is_differentiated(d_out):
-            arguments.append(ctx.shard or Shard())
-            found = operators.backward(*arguments)
-        else:
+        if not torch.compiler.is_compiling() and _is_differentiated(d_out):
             found = _through_reference(ctx, d_out)
+        elif ctx.graphs:
+            found = ctx.graphs(_gradients, (settings,), [d_out, *inputs])
+        else:
+            found = _backward(settings, inputs, list(kept[4 + count :]), d_out, ctx.shard)
         d_add = None if add is None or found[count] is None else found[count].view(add.shape)
         d_x = found[count + 1] if ctx.of_window else None
         unused = 0 if ctx.settings[2] else 2  # the projection's weight and bias come last
-        return d_x, d_add, *[None] * 6, *found[: count - unused], *[None] * unused
+        return *[None] * 5, d_x, d_add, None, None, *found[: count - unused], *[None] * unused
 
 
 def _is_differentiated(d_out: Tensor) -> bool:
@@ -113,7 +135,10 @@ def _through_reference(ctx: Any, d_out: Tensor) -> list[Tensor | None]:
 
 def picks_of(node: Any) -> list[Tensor]:
     """The channels [B, k] that each layer drew in the training pass whose `grad_fn` is `node`."""
-    return [layer["picks"] for layer in Saved.of(node.saved_tensors[4 + node.count :]).layers]
+    inputs, saved = node.saved_tensors[: 4 + node.count], node.saved_tensors[4 + node.count :]
+    with torch.no_grad():
+        saved = saved or _forward((*node.settings, True), inputs)[1]
+    return [layer["picks"] for layer in Saved.of(saved).layers]
 
 
 def fused_forward(
@@ -126,12 +151,12 @@ def fused_forward(
     dtype: torch.dtype,
     to_forecast: bool,
     shard: Shard | None = None,
+    graphs: Graphs | None = None,
 ) -> Tensor:
     """The differentiable forecast or tokens, with products in `dtype`. Given `state`, it trains."""
-    arguments = x, add, phase, state, spec, dtype, to_forecast
-    inputs = [x, add, *parameters]
+    settings, inputs = (spec, dtype, to_forecast), [x, add, phase, state, *parameters]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
         if not torch.compiler.is_compiling():
             _blank(spec)  # now, since a batched backward pass forbids building a module
-        return _Node.apply(*arguments, shard, *parameters)
-    return _forward(parameters, *arguments, False, shard=shard)[0]
+        return _Node.apply(*settings, shard, graphs, *inputs)
+    return _forward((*settings, False), inputs, shard, graphs)[0]

@@ -1,13 +1,15 @@
 """The public module: one set of parameters, run by either backend."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from carnet.errors import CarnetError
+from carnet.model import graphs
 from carnet.model.autograd import fused_forward, under_transform
 from carnet.model.config import CARNetConfig
 from carnet.model.forward import Shard
@@ -16,6 +18,10 @@ from carnet.model.reference import Draws, Reference
 
 BACKENDS = ("auto", "reference", "fused")
 SMALL = 2**16  # batch × channels × d_model below which a CPU's time goes on calls, not arithmetic
+# Multiplications in one half-precision product, up to which a GPU's time goes on launches.
+LAUNCH_BOUND = 2**32
+
+_GRAPHS: WeakKeyDictionary[nn.Module, graphs.Graphs] = WeakKeyDictionary()  # copies get their own
 
 
 def check_batch(config: CARNetConfig, cycle: Tensor, x: Tensor, phase: Tensor | int) -> Tensor:
@@ -174,8 +180,20 @@ class CARNet(Reference):
         for path, _, _ in self._parts:
             part = self._part(path)
             tensors += [part.weight, part.bias]
-        y = fused_forward(tensors, x, add, phase, state, self._spec, dtype, to_forecast, shard)
-        return y.to(x.dtype)
+        replays = None if shard or torch.compiler.is_compiling() else self._graphs_for(x, dtype)
+        settings = self._spec, dtype, to_forecast, shard, replays
+        return fused_forward(tensors, x, add, phase, state, *settings).to(x.dtype)
+
+    def _graphs_for(self, x: Tensor, dtype: torch.dtype) -> graphs.Graphs | None:
+        width = self.config.d_model
+        work = x.shape[0] * x.shape[2] * width * max(width, self.config.d_ff)
+        if work * (1 if dtype.itemsize == 2 else 8) > LAUNCH_BOUND or not graphs.suits(x):
+            return None
+        return _GRAPHS.setdefault(self, graphs.Graphs())
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        _GRAPHS.pop(self, None)  # a model that leaves a card leaves no memory there
+        return super()._apply(*args, **kwargs)
 
     def _part(self, path: list[str]) -> Any:
         part: Any = self

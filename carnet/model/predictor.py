@@ -1,25 +1,19 @@
 """A trained model at its lowest latency."""
 
-import threading
-from collections.abc import Callable
 from copy import deepcopy
 
 import torch
 from torch import Tensor
 
-from carnet.kernels.cards import is_capturing
 from carnet.kernels.window import Window
+from carnet.model import graphs
 from carnet.model.forward import Exchange
 from carnet.model.inference import Inference
 from carnet.model.module import SMALL, CARNet, check_batch
 from carnet.model.precision import autocast, compute_dtype
-from carnet.model.replay import Replayed
 from carnet.model.weights import cast
 
 _TABLE_CELLS = 2**22  # the cycle terms of every phase are kept while they are fewer than this
-_GRAPH_ROWS = 2**14  # larger batches hide the launches, and a graph would pin their memory
-_GRAPHS = 4
-_GRAPH_DEVICES = ("cuda",)
 
 
 class Predictor:
@@ -45,9 +39,7 @@ class Predictor:
                 if config.cycle * config.channels * config.d_model * config.layers <= _TABLE_CELLS:
                     phases = torch.arange(config.cycle, device=self.device)
                     self._tables = self._inference.tabulate(phases)
-        self._graphs: dict[int, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
-        self._turn = threading.Lock()
-        self._stream = torch.cuda.current_stream(self.device) if model.cycle.is_cuda else None
+        self._graphs = graphs.Graphs()
 
     def __reduce__(self) -> tuple[type, tuple[CARNet, str, Exchange | None]]:
         return Predictor, (self.model, self.precision, self._exchange)
@@ -55,36 +47,13 @@ class Predictor:
     @torch.no_grad()
     def __call__(self, x: Tensor, phase: Tensor | int) -> Tensor:
         phase = check_batch(self.model.config, self.model.cycle, x, phase)
-        shares = self.device.type in _GRAPH_DEVICES or self._exchange
-        if not shares or is_capturing(self.device):
-            return self._directly(x, phase)
-        with self._turn:
-            if self._stream is not None:
-                # The last caller has left, but its stream may still be at work on the buffers.
-                before, self._stream = self._stream, torch.cuda.current_stream(self.device)
-                if before != self._stream:
-                    self._stream.wait_stream(before)
-            return self._through_graph(x, phase)
+        x, phase = x.float(), phase.contiguous()
+        if self._exchange or not graphs.suits(x):
+            return self._forecast(x, phase)
+        return self._graphs(self._as_list, (), [x, phase])[0]
 
-    def _through_graph(self, x: Tensor, phase: Tensor) -> Tensor:
-        batch = len(x)
-        if batch not in self._graphs:
-            small = 0 < batch * x.shape[2] <= _GRAPH_ROWS
-            if not small or self._exchange or len(self._graphs) == _GRAPHS:
-                return self._directly(x, phase)
-            with torch.inference_mode(False):
-                own = (
-                    x.new_empty(x.shape, dtype=torch.float32),
-                    x.new_empty(batch, dtype=torch.long),
-                )
-            self._graphs[batch] = (*own, Replayed(lambda: self._forecast(*own), self.device))
-        own_x, own_phase, replay = self._graphs[batch]
-        own_x.copy_(x)
-        own_phase.copy_(phase)
-        return replay().clone()
-
-    def _directly(self, x: Tensor, phase: Tensor) -> Tensor:
-        return self._forecast(x.float(), phase.contiguous())
+    def _as_list(self, x: Tensor, phase: Tensor) -> list[Tensor]:
+        return [self._forecast(x, phase)]
 
     def _forecast(self, x: Tensor, phase: Tensor) -> Tensor:
         # With its tables ready, the fused pass wins sooner than in the module.

@@ -19,10 +19,9 @@ class Replayed(Generic[R]):
     The eager calls compile the kernels and are real ones, so nothing has to be undone.
     """
 
-    def __init__(self, work: Callable[[], R], device: torch.device) -> None:
-        self.work, self.device = work, device
+    def __init__(self, work: Callable[[], R], device: torch.device, eager_calls: int = 2) -> None:
+        self.work, self.device, self.eager_calls = work, device, eager_calls
         self.graph: torch.cuda.CUDAGraph | None = None
-        self.eager_calls = 2
 
     def __call__(self) -> R:
         if self.device.type != "cuda" or self.eager_calls > 0:
@@ -41,6 +40,12 @@ class Replayed(Generic[R]):
             stream = torch.cuda.Stream()
         gc.collect()  # freeing a dead graph during the capture would break it
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        with (
+            torch.inference_mode(False),  # or no later capture could update the generator's state
+            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+            torch.inference_mode(inference),
+            torch.set_grad_enabled(gradients),
+        ):
             self.result = self.work()
         return graph
