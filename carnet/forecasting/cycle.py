@@ -23,6 +23,7 @@ EXPECTED, UNEXPECTED = 3.0, 6.5
 
 LONE_LINE = 20.0  # times its background, for one line to prove a calendar length
 
+_ECHO = 0.4  # squared changes over a season, as a share of those within it, that show it recurs
 _HARMONICS = 3
 _NEIGHBOURS = 16  # half-bins on each side that give a frequency its background
 
@@ -55,6 +56,24 @@ def panel_cycle(panel: Panel) -> int:
     voters = long[:: -(-len(long) // (4 * MAX_CHANNELS))]
     ticks = panel.ends[voters] + np.arange(-len(panel), 0)[:, None]
     return find_cycle(panel.at(voters, ticks), panel.clock.cycles() if panel.clock else [])
+
+
+def begins_to_repeat(panel: Panel, steps: int) -> bool:
+    """Whether a small `panel` with under two seasons of `steps` starts its second as its first."""
+    shares, pairs = [], 0
+    for series, ticks in enumerate(map(np.arange, panel.first, panel.ends)):
+        values = panel.at(series, ticks)
+        time = np.flatnonzero(np.isfinite(values))
+        lags = time[:, None] - time
+        within = (lags > 0) & (lags < steps)
+        if within.any() and (lags == steps).any() and (span := np.ptp(values[time])):
+            values = (values[time] - values[time].min()) / span
+            rest = values - np.polyval(np.polyfit(time, values, 1), time)
+            changes = np.square(rest[:, None] - rest) + 1e-12  # a straight line has no season
+            shares.append(changes[lags == steps].mean() / changes[within].mean())
+            pairs += int(np.count_nonzero(lags == steps))
+    # A few pairs often agree by chance, so they must agree more closely.
+    return bool(shares) and bool(np.median(shares) < _ECHO * min(pairs / 5, 1))
 
 
 def _changes(values: np.ndarray) -> np.ndarray:

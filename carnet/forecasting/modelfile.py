@@ -20,7 +20,7 @@ from carnet.training import tensorfile
 from carnet.training.devices import pick_device
 from carnet.training.parallel import Parallel
 
-VERSION = 2
+VERSION = 3
 LONGEST_CYCLE = 50_000_000  # a cycle is never longer than the series that it was fitted on
 _KEY = "carnet"
 _READERS_CHOICE = ("device", "backend", "parallel")

@@ -61,6 +61,7 @@ def pack(state: State) -> tuple[dict[str, Any], Arrays]:
             for member, weight in zip(pipeline.members, pipeline.weights, strict=True)
         ],
         "memory": roster.calibration.memory,
+        "prior": roster.calibration.prior,
         "baseline": {name: getattr(state.baseline, name) for name in ("name", "period", "repeats")},
         "validation": {k: None if v != v else v for k, v in vars(state.validation).items()},
         "candidates": [asdict(candidate) for candidate in state.candidates],
@@ -92,7 +93,8 @@ def unpack(header: dict[str, Any], arrays: Arrays, recent: Panel, backend: str) 
         for name, array in _under(arrays, "members.").items()
     }
     pipeline.load_state_dict(weights)
-    calibration = part(Calibration, "calibration", memory=float(header["memory"]))
+    prior = float(header.get("prior", 0))  # version 2 has none
+    calibration = part(Calibration, "calibration", memory=float(header["memory"]), prior=prior)
     roster = part(Roster, "roster", scaler=part(Scaler, "scaler"), calibration=calibration)
     baseline = part(Baseline, "baseline", **header["baseline"])
     return _checked(State(pipeline, recent, roster, baseline, *_records(header)))
@@ -219,6 +221,8 @@ def _checked(state: State) -> State:
         len(each) == count for each in (*arrays, *(getattr(roster, n) for n in _PER_SERIES))
     )
     sound &= roster.calibration.pooled.shape == (len(pipeline.knots) // 2, len(GRID))
+    if not GRID[0] <= roster.calibration.prior <= GRID[-1]:
+        raise ValueError("the prior stretch of its bands is out of range")
     if pipeline.plain:
         sound &= (
             roster.columns.min() >= 0

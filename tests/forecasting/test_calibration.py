@@ -1,3 +1,4 @@
+from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
@@ -45,6 +46,12 @@ def test_old_errors_fade():
 
 def test_no_errors_stretch_nothing():
     assert (Calibration.empty(len(KNOTS), 3, 10).stretch == 1).all()
+
+
+def test_the_prior_stretch_holds_until_errors_overrule_it():
+    start = replace(Calibration.empty(len(KNOTS), 1, memory=200), prior=np.log(2))
+    assert start.stretch == pytest.approx(2)
+    assert renewed([1.0], 500, start).stretch == pytest.approx(1, rel=0.12)
 
 
 def test_stretched_quantiles_keep_their_median_and_never_cross():

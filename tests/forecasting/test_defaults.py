@@ -195,3 +195,24 @@ def test_series_may_share_no_dates_and_be_a_few_rows_long():
         result = Forecaster(6, **QUICK).fit(pd.concat(parts)).predict(level=80)
     assert (result.CARNet / 10.0**result.unique_id).between(0.8, 1.25).all()
     assert (result["CARNet-lo-80"] < result["CARNet-hi-80"]).all()
+
+
+def test_the_band_of_a_lone_short_series_holds_about_its_share():
+    held = []
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        rows = daily(y=100 + random.normal(size=7 + seed).cumsum())
+        truths = rows.y.iloc[-1] + random.normal(size=(500, 3)).cumsum(1)
+        _, low, high = Forecaster(3).fit(rows).predict(level=80).to_numpy().T
+        held.append(((low <= truths) & (truths <= high)).mean())
+    assert np.mean(held) == pytest.approx(0.8, abs=0.1)
+
+
+def test_a_season_that_has_not_come_twice_must_begin_to_repeat_and_is_still_doubted():
+    random = np.random.default_rng(0)
+    noise, week = random.normal(100, 1, 12), np.resize([0, 9, 3, -6, 12, -9, 6], 14)
+    assert not Forecaster(2, **QUICK).fit(daily(y=noise)).state_.facts().seasons
+    rows = daily(y=100 + week[:9] + 0.01 * noise[:9])
+    mean, low, high = Forecaster(5, **QUICK).fit(rows).predict(level=80).to_numpy().T
+    assert np.corrcoef(mean, week[9:])[0, 1] > 0.9
+    assert (high - low > week.std()).all()

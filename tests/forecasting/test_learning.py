@@ -135,6 +135,16 @@ def test_a_model_of_a_much_shorter_history_is_no_start(rows):
         assert Forecaster(7, epochs=1).fit(rows.iloc[:, :2], start_from=early).lookback_ == 112
 
 
+def test_only_a_model_that_never_had_many_values_expects_to_need_wider_bands(model, rows, tmp_path):
+    def prior(data, start=None):
+        Forecaster(7, epochs=1).fit(data, start_from=start).save(tmp_path / "model")
+        return Forecaster.load(tmp_path / "model").state_.roster.calibration.prior
+
+    assert prior(rows.iloc[:20, :1]) > 0
+    assert prior(rows.iloc[:20, :20], tmp_path / "model") == 0
+    assert prior(rows.iloc[160:180, :1], model) == 0
+
+
 def test_an_update_forecasts_one_window_for_each_new_row(model, rows, monkeypatch):
     counts, gather = [], windows.Pipeline.forward
 

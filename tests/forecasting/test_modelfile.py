@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from carnet import CarnetError, Forecaster
+from carnet.forecasting.modelfile import VERSION
 from tests.forecasting.fuzzing import opened, outcome, sealed
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")
@@ -138,8 +139,9 @@ def test_a_version_1_file_still_gives_its_forecast():
     np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
-def test_a_version_2_file_still_gives_its_forecast():
-    path = VERSION_1.with_stem("version-2")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_later_version_of_the_file_still_gives_its_forecast(version):
+    path = VERSION_1.with_stem(f"version-{version}")
     expected = pd.read_csv(path.with_suffix(".csv"), parse_dates=["day"])
     result = Forecaster.load(path).predict(level=[80], quantiles=[0.5, 0.99])
     assert_frame_equal(result, expected, check_dtype=False, rtol=1e-4)
@@ -166,8 +168,8 @@ def test_foreign_newer_and_incomplete_files_are_refused(path):
     save_file(tensors, path)
     with pytest.raises(CarnetError, match="not a carnet model"):
         Forecaster.load(path)
-    save_file(tensors, path, {"carnet": json.dumps({**fields, "version": 3})})
-    with pytest.raises(CarnetError, match=r"version 3 .* Upgrade"):
+    save_file(tensors, path, {"carnet": json.dumps({**fields, "version": VERSION + 1})})
+    with pytest.raises(CarnetError, match=f"version {VERSION + 1} .* Upgrade"):
         Forecaster.load(path)
     del tensors["model.scaler.mean"]
     save_file(tensors, path, {"carnet": json.dumps(fields)})

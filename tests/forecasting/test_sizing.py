@@ -48,7 +48,8 @@ def test_a_random_walk_has_no_cycle_and_still_forecasts():
         ("D", 800, [7], [364]),
         ("B", 800, [5], [260]),
         ("W", 110, [52], []),
-        ("MS", 20, [12], []),
+        ("MS", 24, [12], []),
+        ("MS", 20, [], []),  # but for one that has not come twice
         ("QS", 20, [4], []),
         ("YS", 20, [], []),
     ],

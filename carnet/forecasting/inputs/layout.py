@@ -55,6 +55,7 @@ class Layout:
     week: int = 0
     leads: tuple[Lead, ...] = ()
     wall_clock: bool = False  # whether rows are counted by position, and not by elapsed time
+    unproven: float = 0.0  # the share of the longest near season's pattern that counts as error
 
     @property
     def seasons(self) -> tuple[Season, ...]:
@@ -107,14 +108,17 @@ def choose_layout(
     cycle: int,
     only_cycle: bool,
     lookback: int | None,
+    without: Season | None = None,
 ) -> Layout:
     """The layout for series of these `lengths`, in which `cycle` was found or asked for.
 
     The calendar's seasons need no proof. With `only_cycle`, those that do not divide it are left.
+    So is the season `without`.
     """
     rows = int(lengths.max())
     reach = min(lookback or rows, rows)
     seasons = _seasons(clock, cycle, only_cycle)
+    seasons = [each for each in seasons if not without or each.name != without.name]
     near: list[Season] = []
     distant: list[Season] = []
     for season in (each for each in seasons if each.steps <= min(reach, rows - 1)):

@@ -87,6 +87,12 @@ class Seasonal(nn.Module):
     def forward(self, batch: Batch, evidence: Evidence, training: Training | None = None) -> Tensor:
         return self.decode(evidence, 0.0, 0.0)
 
+    @torch.no_grad()
+    def shrink(self, share: float) -> None:
+        """Keep this `share` of the learned corrections to the evidence's own forecast."""
+        for parameter in self.out.parameters():
+            parameter.mul_(share)
+
     def decode(self, evidence: Evidence, context: Tensor | float, lift: Tensor | float) -> Tensor:
         """`context` [hidden, S, N] joins the first layer, and `lift` [S, N] the median."""
         cells = evidence.reference.shape

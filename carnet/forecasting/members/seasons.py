@@ -46,6 +46,7 @@ class Decomposition(nn.Module):
         self.profilers: Any = nn.ModuleList(
             Profiler(each.steps, each.repeats) for each in layout.near
         )
+        self.unproven = layout.unproven
         self.slopes = Slopes(rows, [max(min(self.horizon, rows / 4) / 2, 1.5), rows])
         self.far = max(min(max(self.horizon, 4), rows // 3), 2)
         self.near_weights = constant(fading(rows - 1, [max(self.far / 2, 3), rows / 2]))
@@ -63,12 +64,12 @@ class Decomposition(nn.Module):
         extremes = torch.stack([latest.amin(0), latest.amax(0)])[:, None] + effect
         positive = (values - bottom).clamp(min=0) * seen
         recent = self.levels @ positive / weight
-        rest, factor = values, torch.ones_like(values)
+        rest, before, factor = values, values, torch.ones_like(values)
         added, ratio = torch.zeros_like(effect), torch.ones_like(effect)
         for index, profiler in enumerate(self.profilers):
             profile: Profile = profiler(rest, positive, factor, seen)
             shape, phase = (profiler.repeats, profiler.steps, -1), steps % profiler.steps
-            rest = (rest.view(shape) - profile.added).flatten(0, 1) * seen
+            before, rest = rest, (rest.view(shape) - profile.added).flatten(0, 1) * seen
             factor = (factor.view(shape) * profile.factor).flatten(0, 1)
             own, spread = profile.added[phase], profile.spread[phase]
             added, ratio = added + own, ratio * profile.factor[phase]
@@ -102,7 +103,8 @@ class Decomposition(nn.Module):
             found.by_step.append(there[-1:])
             found.by_window.append(torch.stack([2 * profile.trust - 1, 2 / (1 + profile.repeats)]))
 
-        sigma, liking = self._errors(found, rest, rows, steps)
+        unexplained = rest.lerp(before, self.unproven) if self.unproven else rest
+        sigma, liking = self._errors(found, unexplained, rows, steps)
         for anchors, prior in families:
             found.offer(anchors, liking + prior)
         quick, slow = self.slopes(rest, seen)

@@ -3,6 +3,7 @@
 1. Train each member on all but the held-out rows, until it stops improving on them.
 2. Weigh the members, calibrate their quantiles and choose the baseline, on those rows.
 3. Train on, briefly and at a falling rate, on all rows, and most on the latest.
+4. If there were very few values, take back part of what was learned.
 
 A warm start keeps an earlier fit's weights of members, renews its calibration and does only step 3.
 """
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from carnet.data import Panel
 from carnet.forecasting import updating
+from carnet.forecasting.cycle import begins_to_repeat
 from carnet.forecasting.inputs.covariates import Coding, find_leads
 from carnet.forecasting.inputs.layout import Layout, choose_layout
 from carnet.forecasting.inputs.scaling import Scaler
@@ -40,9 +42,12 @@ _INFORMING = 0.3  # the most weight that series which only inform get, together,
 
 def layout_for(settings: Settings, panel: Panel, cycle: int) -> Layout:
     asked = settings.cycle is not None
-    return choose_layout(
-        panel.clock, panel.lengths, settings.horizon, cycle, asked, settings.lookback
-    )
+    given = panel.clock, panel.lengths, settings.horizon, cycle, asked, settings.lookback
+    layout = choose_layout(*given)
+    unproven = sizing.unproven_share(layout, panel.lengths)
+    if unproven and not asked and not begins_to_repeat(panel, layout.near[-1].steps):
+        return choose_layout(*given, without=layout.near[-1])
+    return replace(layout, unproven=unproven)
 
 
 def build(settings: Settings, panel: Panel, cycle: int, held: int) -> Pipeline:
@@ -97,6 +102,7 @@ class _Course:
         self.tracks = job.pipeline.tracks(panel, roster.scaler, columns)
         moves = roster.scaler.deviation > 0
         self.scored = moves & roster.targeted
+        self.values = int(np.isfinite(panel.values.data[self.scored.repeat(panel.lengths)]).sum())
         others = (moves & ~roster.targeted) * _INFORMING * self.scored.sum()
         self.weights = self.scored + np.minimum(
             others / max(np.count_nonzero(others), 1), _INFORMING
@@ -135,11 +141,14 @@ def fit(job: Job, checkpoint: Path | None, progress: Progress | None) -> Outcome
     lessons = course.lessons(0, sizing.LAST_RECENCY)
     cutoffs, group = int(lessons.sampler.choices.sum()), lessons.sampler.group
     schedule = sizing.choose_schedule(job.settings, job.layout, cutoffs, group)
-    outcome = _carry_on(job) if warm else _select(course, schedule)
+    outcome = _carry_on(course) if warm else _select(course, schedule)
     one_pass = cutoffs / (schedule.count * schedule.samples * group)
     bests = [best_epoch(each.history) for each in outcome.candidates]
     epochs = [sizing.last_epochs(best, one_pass, warm) for best in bests]
     course.train(epochs, lessons, replace(schedule, rate=schedule.rate * sizing.LAST_RATE), None)
+    if not warm:
+        for member in job.pipeline.members:
+            member.shrink(sizing.learned_share(course.values))
     return outcome._replace(roster=replace(outcome.roster, trained=job.panel.ends))
 
 
@@ -170,7 +179,8 @@ def _select(course: _Course, schedule: Schedule) -> Outcome:
     roster = job.roster
     windows, worth = updating.held_out(pipeline, job.panel, roster, job.held_rows, job.parallel)
     truth = windows.truth(job.panel, roster, roster.trained)
-    roster = replace(roster, calibration=windows.renew(roster.calibration, pipeline, truth, worth))
+    calibration = replace(roster.calibration, prior=sizing.prior_stretch(course.values))
+    roster = replace(roster, calibration=windows.renew(calibration, pipeline, truth, worth))
     return Outcome(roster, *updating.compare(pipeline, job.panel, roster, windows), candidates)
 
 
@@ -187,10 +197,12 @@ def _share(forecasts: list[Tensor], validation: Validation) -> float:
     return float(shares @ trust / trust.sum())
 
 
-def _carry_on(job: Job) -> Outcome:
+def _carry_on(course: _Course) -> Outcome:
     """What the earlier fit found, with its calibration renewed on the rows that are new to it."""
+    job = course.job
     assert job.start is not None
     start = replace(job.start, pipeline=job.pipeline, parallel=job.parallel)
     calibration = updating.update(start, job.panel).roster.calibration
-    roster = replace(job.roster, calibration=calibration)
+    prior = min(calibration.prior, sizing.prior_stretch(course.values))
+    roster = replace(job.roster, calibration=replace(calibration, prior=prior))
     return Outcome(roster, start.baseline, start.validation, start.candidates)

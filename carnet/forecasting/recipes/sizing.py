@@ -21,6 +21,8 @@ LAST_RATE = 0.7  # of the first rate
 _RATE = 3e-3
 _WINDOWS, _STEPS = 256, 8  # in a training step, and of each one's horizon
 _EPOCH = 8, 30  # the fewest and most training steps
+_LEARNED, _AMPLE = 40, 400  # values from which training is trusted, and from which its bands are
+_OVERFIT = 0.3  # the logarithm of how much too narrow bands are after training on very few values
 _PAPER_ROWS, _TRUNK_ROWS = 96, 168
 _ROWS_PER_STEP = 512, 2048  # the useful range of batch x channels in the paper's training
 
@@ -108,6 +110,30 @@ def last_epochs(best: int, one_pass: float, warm: bool) -> int:
     if warm:
         return best // 3 + 1
     return max(best // 2 + 1, min(2 * best + 1, round(1.5 * one_pass), 20))
+
+
+def learned_share(values: int) -> float:
+    """How much to keep of what members learned from so many `values`. A few they learn by heart."""
+    return min(math.sqrt(values / _LEARNED), 1.0)
+
+
+def unproven_share(layout: Layout, lengths: np.ndarray) -> float:
+    """How much of the longest near season has come only once, in data too small to learn that from.
+
+    There its pattern fits the rows whatever they are, and would leave no error to size a band by.
+    """
+    if not layout.near or lengths.sum() >= _AMPLE:
+        return 0.0
+    return max(2 - int(lengths.max()) / layout.near[-1].steps, 0.0)
+
+
+def prior_stretch(values: int) -> float:
+    """The logarithm of the stretch that bands need after training on so many `values`.
+
+    Members learn their width from errors that they were fitted to, which are smaller than later
+    ones. Where that matters, too few rows are held out for the calibration to find it.
+    """
+    return _OVERFIT * max(1 - values / _AMPLE, 0.0)
 
 
 def paper_lookback(settings: Settings, training_rows: int, cycle: int) -> int:

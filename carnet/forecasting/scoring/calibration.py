@@ -2,7 +2,7 @@
 
 For each of a grid of stretches, a table sums the quantile loss that it would have had. Sums can
 be added to and faded, so renewing them costs only the new rows. A series with few errors of its
-own gets the stretch of all series together.
+own gets the stretch of all series together, and with few errors in all that is the prior one.
 """
 
 from dataclasses import dataclass, replace
@@ -26,6 +26,7 @@ class Calibration:
     own: np.ndarray  # [S, GRID], over all bands
     horizons: np.ndarray  # [S]: how many horizons of rows each series' errors stand for
     memory: float  # the horizons of new errors that halve the weight of the old
+    prior: float = 0.0  # the logarithm of the stretch that is expected before any error is seen
 
     @classmethod
     def empty(cls, knots: int, series: int, memory: float) -> "Calibration":
@@ -68,7 +69,7 @@ class Calibration:
         # Series err together, so many of them count for less than their number.
         evidence = self.horizons.sum() / max(int(np.count_nonzero(self.horizons)), 1) ** 0.75
         overall, by_band = _best(self.pooled.sum(0)[None]), _best(self.pooled)
-        pooled = _believed(overall, evidence / _POOLED_DOUBT)
+        pooled = self.prior + _believed(overall - self.prior, evidence / _POOLED_DOUBT)
         pooled = pooled + _believed(by_band - overall, evidence / _OWN_DOUBT)
         own = _believed(_best(self.own) - overall, self.horizons / _OWN_DOUBT)
         return np.exp(pooled[:, None] + own).astype(np.float32)
