@@ -153,9 +153,9 @@ def update(
             check_outputs([model], [file])
             stack.enter_context(sole_writer(model))
         forecaster = inputs.load(model, loading)
-        rows = inputs.read_table(file, reading, forecaster, forecaster.state_.recent)
-        forecaster.update(rows, start)
-        if writes:
+        before = forecaster.state_
+        forecaster.update(inputs.read_table(file, reading, forecaster, before.recent), start)
+        if writes and forecaster.state_ is not before:
             forecaster.save(model)
             recent = forecaster.state_.recent
             last = recent.stamps(recent.ends.max(keepdims=True) - 1)[0]

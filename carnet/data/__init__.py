@@ -15,7 +15,7 @@ A model keeps `recent = panel.tail(rows)`, which `pack` and `unpack` save, and p
 `read_series` reads it as a tidy frame, and `write_frame` writes a result to a path or a stream.
 """
 
-from carnet.data.extending import append, with_future
+from carnet.data.extending import append, is_bare_header, with_future
 from carnet.data.files.reading import read_series, read_table
 from carnet.data.files.writing import check_format, write_frame
 from carnet.data.frames import to_panel
@@ -42,6 +42,7 @@ __all__ = [
     "find_markers",
     "forecast_frame",
     "forward_fill",
+    "is_bare_header",
     "mask_markers",
     "pack",
     "read_series",

@@ -15,6 +15,7 @@ from carnet.data.notes import counted, listed
 from carnet.data.panel import Form, Panel
 from carnet.data.ragged import Ragged
 from carnet.data.results import own_stamps
+from carnet.data.roles import LONG
 from carnet.data.rows import place_rows
 from carnet.data.table import as_table
 from carnet.errors import CarnetError
@@ -55,12 +56,12 @@ def with_future(
 
 
 def _laid_on(panel: Panel, horizon: int, future: Any, timezone: str | None) -> Panel:
-    table, columns = as_table(future), panel.columns
+    table, columns = as_table(future, "the future frame"), panel.columns
     present = {*map(str, table.frame.columns), *map(str, table.frame.index.names)}
     if lacking := [name for name in columns.known if name not in present]:
         stamp = panel.stamps(panel.ends[:1])[0]
         raise CarnetError(
-            f"future has no column {listed(lacking)}. Give its values from {stamp} on."
+            f"The future frame has no column {listed(lacking)}. Give its values from {stamp} on."
         )
     like = replace(panel, columns=replace(columns, value=(), past=()))
     table, rows = read_table_rows(table, None, like)
@@ -68,8 +69,11 @@ def _laid_on(panel: Panel, horizon: int, future: Any, timezone: str | None) -> P
     placed = place_rows(rows, timezone, like, notes)
     given = [rows.frame[rows.named[name]] for name in columns.known]
     data = read_covariates(given, len(rows.frame), panel.known_columns, table.spelling, notes)[0]
-    placed.slots.report(data[placed.order], None, notes)
-    top, known = placed.slots.spread(data[placed.order]), _without_holidays(panel)
+    data = data[placed.order]
+    if columns.id and not rows.names and len(panel.channels) > 1:
+        _check_shared(data, placed.slots.steps, columns.id)
+    placed.slots.report(data, None, notes)
+    top, known = placed.slots.spread(data), _without_holidays(panel)
     series = source = np.arange(len(panel.channels))
     if rows.names:
         ids = panel.channels if panel.form.ids is None else id_names(panel.form.ids)
@@ -82,7 +86,7 @@ def _laid_on(panel: Panel, horizon: int, future: Any, timezone: str | None) -> P
         top = replace(top, first=ends)
     elif not len(series):
         raise CarnetError(
-            f"future has the series {listed(rows.names or ())}, but the data has "
+            f"The future frame has the series {listed(rows.names or ())}, but the data has "
             f"{listed(panel.channels)}. Name them alike."
         )
     if known.shared and (rows.names or len(series) > 1):
@@ -93,9 +97,36 @@ def _laid_on(panel: Panel, horizon: int, future: Any, timezone: str | None) -> P
     return replace(panel, known=known.overlaid(top, series)).noting(notes)
 
 
+def _check_shared(data: np.ndarray, steps: np.ndarray, ids: tuple[str, ...]) -> None:
+    """Rows with no ids serve every series, so those for one time must agree."""
+    again = np.flatnonzero(steps == 0)
+    if not np.array_equal(data[again], data[again - 1], equal_nan=True):
+        raise CarnetError(
+            f"The future frame has no column {listed(ids)}, and its rows for one time differ. "
+            "Add the series' ids, or give one row for each time to serve all series."
+        )
+
+
 def _without_holidays(panel: Panel) -> Ragged:
     own = len(panel.columns.known)
     return replace(panel.known, data=panel.known.data[:, :own]) if own else Ragged.none()
+
+
+def is_bare_header(rows: Any, panel: Panel) -> bool:
+    """Whether `rows` has columns and no row. Stray text looks so too, so they must be `panel`'s."""
+    if isinstance(rows, Panel):
+        return False
+    table = as_table(rows)
+    names = [*map(str, table.frame.columns)]
+    if len(table.frame) or not names:
+        return False
+    wanted = panel.columns.value or panel.channels
+    if table.form.kind != "array" and {*wanted, *panel.channels, LONG[2]}.isdisjoint(names):
+        raise CarnetError(
+            f"The data has no rows, and its header has {listed(names)} where the model expects "
+            f"{listed(wanted)}. Check that it is the right data."
+        )
+    return True
 
 
 def append(panel: Panel, rows: Any, *, timezone: str | None = None) -> Panel:

@@ -20,7 +20,10 @@ def flattened(table: Table, columns: Columns) -> pd.DataFrame:
     """The table's frame with the levels of its index as columns, unless the index is the time."""
     frame = table.frame
     if 0 in frame.shape:
-        raise CarnetError(f"The data is empty: it has shape {frame.shape}. Give rows of numbers.")
+        raise CarnetError(
+            f"{table.subject.capitalize()} is empty: it has shape {frame.shape}. "
+            "Give rows of numbers."
+        )
     index = frame.index
     if index.nlevels > 1 or str(index.name) in (*columns.id, LONG[0]):
         frame = frame.reset_index([i for i, name in enumerate(index.names) if name not in frame])
@@ -46,7 +49,7 @@ def check_distinct(labels: Sequence[Any] | pd.Index, distinct: int, what: str) -
 
 
 def settled(
-    columns: Columns, frame: pd.DataFrame, named: dict[str, Any], like: Panel | None
+    table: Table, columns: Columns, frame: pd.DataFrame, named: dict[str, Any], like: Panel | None
 ) -> Columns:
     """`columns` as they apply to a frame with the columns `named`, which is checked to have them.
 
@@ -69,11 +72,15 @@ def settled(
     for role, names in (required | {"known": columns.known, "past": columns.past}).items():
         if lacking := [name for name in names if name not in named]:
             source = f"the model's {role}" if like else role
-            raise CarnetError(
-                f"The data has no column {listed(lacking)}, which {source} names. "
-                f"Its columns are {listed(named)}."
-            )
+            raise _no_column(table, lacking, source, named)
     return columns
+
+
+def _no_column(table: Table, names: Sequence[str], role: str, named: dict[str, Any]) -> CarnetError:
+    return CarnetError(
+        f"{table.subject.capitalize()} has no column {listed(names)}, which {role} names. "
+        f"Its columns are {listed(named)}."
+    )
 
 
 def time_labels(
@@ -91,10 +98,7 @@ def time_labels(
     if names and None not in labels:
         return labels
     if names and not (like and names == like.columns.time):
-        raise CarnetError(
-            f"The data has no column {listed(names)}, which time_column names. "
-            f"Its columns are {listed(named)}."
-        )
+        raise _no_column(table, names, "time_column", named)
     if columns.id and LONG[1] in named:
         return [named[LONG[1]]]
     if columns.id and frame.index.name == LONG[1]:

@@ -34,6 +34,7 @@ class Rows:
     times: pd.Index | None
     series: np.ndarray  # [rows]
     names: list[str] | None  # of the series, in a long table
+    subject: str  # what errors call the table
 
     def take(self, rows: np.ndarray | slice) -> "Rows":
         times = None if self.times is None else self.times[rows]
@@ -57,7 +58,7 @@ class Rows:
 def read_rows(table: Table, columns: Columns, like: Panel | None, notes: list[str]) -> Rows:
     frame, form, times = flattened(table, columns), table.form, None
     named = labels_by_name(frame.columns)
-    columns = settled(columns, frame, named, like)
+    columns = settled(table, columns, frame, named, like)
     if (time := time_labels(table, frame, named, columns, like)) is not None:
         if time and form.schema and pa.types.is_date(form.schema.field(time[0]).type):
             form = replace(form, time_style="date")
@@ -83,11 +84,13 @@ def read_rows(table: Table, columns: Columns, like: Panel | None, notes: list[st
             notes.append(f"Read one series for each {listed(keys)}.")
             columns = replace(columns, id=tuple(map(str, keys)))
     if not columns.id:
-        return Rows(frame, named, columns, form, times, np.zeros(len(frame), np.int64), None)
+        series = np.zeros(len(frame), np.int64)
+        return Rows(frame, named, columns, form, times, series, None, table.subject)
     series, ids = read_keys(frame, [named.pop(name) for name in columns.id], table.file)
     names = id_names(ids)
     check_distinct(names, len(set(names)), "series")
-    return Rows(frame, named, columns, replace(form, kind="long", ids=ids), times, series, names)
+    form = replace(form, kind="long", ids=ids)
+    return Rows(frame, named, columns, form, times, series, names, table.subject)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +116,7 @@ def place_rows(
     With a `wide` table's values and their names, each column's step is taken from its own values.
     """
     series, clock, count = rows.series, like.clock if like else None, len(rows.names or [None])
-    _check_kind(rows.times, like)
+    _check_kind(rows, like)
     order: Any
     if rows.times is None:
         order = np.argsort(series, kind="stable")
@@ -164,22 +167,23 @@ def _falls(series: np.ndarray, times: np.ndarray) -> np.ndarray:
     return (series[1:] < series[:-1]) | ((series[1:] == series[:-1]) & (times[1:] < times[:-1]))
 
 
-def _check_kind(times: pd.Index | None, like: Panel | None) -> None:
+def _check_kind(rows: Rows, like: Panel | None) -> None:
+    times, subject = rows.times, rows.subject
     if like is None or (times is None and like.clock is None):
         return
     if times is None:
         raise CarnetError(
-            "The model was fitted on data with timestamps, and this data has none. "
+            f"The model was fitted on data with timestamps, and {subject} has none. "
             "Give it a time index or a time column."
         )
     if like.clock is None:
         raise CarnetError(
-            "The model was fitted on data with no timestamps, and this data has them. "
+            f"The model was fitted on data with no timestamps, and {subject} has them. "
             "Remove them, or fit again on data that has them."
         )
     if (calendar := isinstance(times, pd.DatetimeIndex)) == (like.clock.unit == "count"):
         kinds = ("whole numbers", "timestamps")
         raise CarnetError(
-            f"The model's times are {kinds[not calendar]}, but these are {kinds[calendar]}. "
-            "Give times of the kind it was fitted on."
+            f"The model's times are {kinds[not calendar]}, but those of {subject} are "
+            f"{kinds[calendar]}. Give times of the kind it was fitted on."
         )

@@ -1,6 +1,6 @@
 """Any frame, array or file as a pandas frame whose columns have no roles yet."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import pandas as pd
 from carnet.data.panel import Form
 from carnet.data.text.numerals import Spelling
 from carnet.errors import CarnetError
+
+_DATA = "the data"
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +22,15 @@ class Table:
     spelling: Spelling = field(default_factory=Spelling)
     notes: tuple[str, ...] = ()
     file: bool = False  # a file's names are tidied, and its results are written with real dates
+    subject: str = _DATA  # what errors call it
 
 
-def as_table(data: Any) -> Table:
+def as_table(data: Any, subject: str | None = None) -> Table:
+    table = _convert(data, subject or _DATA)
+    return replace(table, subject=subject) if subject else table
+
+
+def _convert(data: Any, subject: str) -> Table:
     if isinstance(data, Table):
         return data
     if isinstance(data, pd.DataFrame):
@@ -38,8 +46,8 @@ def as_table(data: Any) -> Table:
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if not isinstance(frame, nw.DataFrame):
         raise CarnetError(
-            f"The data is of type {type(data).__name__}. Give a DataFrame or a 2-D NumPy array; "
-            "carnet.read_series(path) reads a file."
+            f"{subject.capitalize()} is of type {type(data).__name__}. Give a DataFrame or a 2-D "
+            "NumPy array; carnet.read_series(path) reads a file."
         )
     table = frame.to_arrow().replace_schema_metadata()
     return Table(

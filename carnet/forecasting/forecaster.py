@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from carnet.data import Panel, append, forecast_frame, to_panel, with_future
+from carnet.data import Panel, append, forecast_frame, is_bare_header, to_panel, with_future
 from carnet.errors import CarnetError
 from carnet.forecasting import backtesting, fitting, modelfile, placing, predicting, updating
 from carnet.forecasting.backtesting import Backtest
@@ -134,9 +134,15 @@ class Forecaster(Settings):
         """Take in new or corrected `rows` and renew the calibration. The weights stay as they are.
 
         Rows with no timestamps follow the model's last row, unless they overlap it or have `start`.
+        A header with no rows changes nothing.
         """
         state = self.state_
         with ranks.together(state.parallel.count > 1):
+            if is_bare_header(rows, state.recent):
+                state.check_ranks(state.recent)  # the others may have been given rows
+                if state.parallel.leads:
+                    self.reporter.notes(["The new data has no rows, so the model is unchanged."])
+                return self
             if not state.recent.clock or start is not None:
                 after = int(state.recent.ends.max())
                 rows = placing.place(state, self.read(rows, state.recent), start, after)

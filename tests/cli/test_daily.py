@@ -43,6 +43,22 @@ def test_a_refused_update_leaves_the_model_as_it_was(carnet, model):
     assert model.read_bytes() == before
 
 
+def test_an_update_with_a_header_and_no_rows_leaves_the_model_alone(carnet, model, sales):
+    before = model.stat()
+    sales[:0].to_csv("none.csv", index=False)
+    sales[:0].to_parquet("none.parquet")
+    sales[:0].to_excel("none.xlsx", index=False, startrow=2)
+    Path("unended.csv").write_text(";".join(sales))
+    for name in ("none.csv", "none.parquet", "none.xlsx", "unended.csv", "none.csv --header 1"):
+        status, _, err = carnet(f"update model {name}")
+        assert status == 0
+        assert "no rows, so the model is unchanged" in err
+    for text, cause in [("", "empty"), ("Access denied\n", "'Access denied'")]:
+        Path("failed.csv").write_text(text)
+        assert cause in carnet("update model failed.csv")[0]
+    assert (model.stat().st_ino, model.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
 def test_a_second_writer_of_a_model_is_refused_at_once(carnet, model):
     with sole_writer(model):
         for line in (f"fit {FIT} --out ./model", "update model new.csv"):

@@ -71,6 +71,31 @@ def test_a_missing_future_value_is_named():
             with_future(panel, 3, given)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda d: d.drop(columns="region"), "The future frame has no column 'region'"),
+        (lambda d: d.drop(columns=["region", "shop"]), "The future frame has no column 'region'"),
+        (lambda d: d.drop(columns="promo"), "The future frame has no column 'promo'"),
+        (lambda d: d.drop(columns="ds"), "the future frame has none"),
+        (lambda d: d[:0], "The future frame is empty"),
+        (lambda d: d.to_dict(), "The future frame is of type dict"),
+    ],
+)
+def test_a_faulty_future_is_not_called_the_data(spoil, message):
+    history, future = split(LONG.rename(columns={"unique_id": "shop"}).assign(region="north"))
+    panel = to_panel(history, Columns.of(["region", "shop"], known=["price", "promo"]))
+    with pytest.raises(CarnetError, match=message):
+        with_future(panel, 3, spoil(future[["region", "shop", "ds", "price", "promo"]]))
+
+
+def test_a_future_needs_no_ids_where_the_series_rows_agree():
+    history, future = split(LONG)
+    panel = to_panel(history, Columns.of(known="promo"))
+    found = with_future(panel, 3, future[["ds", "promo"]])
+    assert_array_equal(ahead(found)[..., 0], [[1, 0, 1]] * 2)
+
+
 def test_without_timestamps_the_future_follows_the_last_row():
     frame = WIDE.reset_index(drop=True)
     panel = with_future(to_panel(frame[:10], COLUMNS), 3, frame[10:])

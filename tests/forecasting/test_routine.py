@@ -60,6 +60,15 @@ def test_it_forecasts_the_series_that_it_is_given_and_names_the_changes(shops, h
     assert {each.filename for each in told} == {__file__}
 
 
+def test_an_update_with_no_rows_changes_nothing_and_says_so(shops, sales, fitted, series, tiny):
+    untimed = tiny(epochs=1).fit(array := series(100).to_numpy())
+    for model, rows in [(shops, sales), (fitted, series()), (untimed, array)]:
+        with pytest.warns(UserWarning, match="no rows, so the model is unchanged"):
+            assert copy.copy(model).update(rows[:0]).state_ is model.state_
+    with pytest.raises(CarnetError, match=r"no rows.*'units'"):
+        copy.copy(shops).update(series()[:0])
+
+
 def test_an_update_is_like_having_been_given_the_rows(shops, sales, future):
     corrected = sales[sales.day < "2024-08-11"].copy()
     corrected.loc[corrected.day == "2024-07-30", "units"] += 20

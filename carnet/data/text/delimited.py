@@ -66,6 +66,8 @@ def read_text(raw: bytes, dialect: Dialect, notes: list[str]) -> tuple[pd.DataFr
         rows.append(row)
         ends.append(reader.line_num)
     names, start = read_header(rows, header, notes)
+    if start == len(rows) and len(text) == sum(map(len, lines)):
+        return name_columns(pd.DataFrame(), names, notes), True
     if not text.endswith(("\n", "\r")):
         text = _without_cut_cell(text, separator, len(rows[start]), notes)
     above = "".join(lines[: ends[start]])

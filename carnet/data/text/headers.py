@@ -21,18 +21,18 @@ def pick(names: Sequence[str], choice: str | int, what: str) -> str:
 
 
 def read_header(rows: list[list[str]], line: int | None, notes: list[str]) -> tuple[list[str], int]:
-    """The names in the header, and the position of the first row of data."""
+    """The names in the header, and the position of the first row of data, if any is there."""
     if not any(map(any, rows)):
         raise CarnetError("The file is empty. Give one with rows of numbers.")
     if line is None:
         at, start = find_header(rows)
     else:
         at = line - 1 if line else None
-        start = next((i for i in range(line, len(rows)) if any(rows[i])), -1)
-        if start < 0:
+        start = next((i for i in range(line, len(rows)) if any(rows[i])), len(rows))
+        if not any(map(any, rows[max(line - 1, 0) :])):
             raise CarnetError(f"The file has no rows below line {line}. Set header to less.")
     names, used = ([], []) if at is None else ([cell.strip() for cell in rows[at]], [at])
-    if line is None and at is not None and len({*names[1:], ""}) < len(names):
+    if line is None and at is not None and rows[start:] and len({*names[1:], ""}) < len(names):
         names, used = _stacked(rows[: start + 1], at) or (names, used)
     if skipped := [row for i, row in enumerate(rows[:start]) if i not in used and any(row)]:
         first = " ".join(skipped[0]).strip()[:40]

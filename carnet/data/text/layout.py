@@ -100,6 +100,10 @@ def find_header(rows: Sequence[Sequence[str]]) -> tuple[int | None, int]:
 
     start = next((i for i, row in enumerate(kinds) if is_data(row)), None)
     if start is None:
+        *titles, last = (row for row in rows if any(row))
+        lone = all(sum(map(bool, title)) < sum(map(bool, last)) for title in titles)
+        if lone and len(rows) < SAMPLE_ROWS:  # a header with no rows below it
+            return rows.index(last), len(rows)
         raise CarnetError(
             f"Found no table: no row of numbers is among the first {SAMPLE_ROWS} lines. "
             "Check that it has data, or set separator, header or encoding."
@@ -148,5 +152,7 @@ def _is_numbered_header(rows: Sequence[Sequence[str]], columns: list[int]) -> bo
     counting = [int(name) - int(names[0]) for name in names] == list(range(len(names)))
     if counting and (names[0] == "0" or (names[0] == "1" and len(names) > 2)):
         return len(names) > 1 or not any(cell.isdecimal() for cell in below)
+    if not below and "text" not in map(kind_of, rows[0]):  # a lone row of whole numbers
+        return False
     longest = max((len(re.split("[.,]", cell)[0]) for cell in below), default=0)
     return len(names) > 1 and min(map(len, names)) > longest

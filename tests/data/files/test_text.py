@@ -227,7 +227,9 @@ def test_pickled_arrays_are_not_loaded(tmp_path):
 
 REFUSED = [
     ("", {}, "empty"),
-    (HEADER, {}, "no table"),
+    (HEADER, {}, "is empty"),
+    ("time,101,102\n", {}, r"shape \(0, 3\)"),
+    (lines(HEADER, "no,such,rows"), {}, "no table"),
     ("a;b\n1.234;1\n2.345;2\n", {}, "'1.234' in 'a'"),
     ('a,b\n"1,234",1\n"2,345",2\n', {}, "'1,234' in 'a'"),
     ("a;b\n1.5;1\n2.5;2\n", {"decimal": ","}, "'1.5'"),
@@ -263,6 +265,10 @@ def test_two_digit_years_are_continuous_and_past(read, first, last, layout):
     frame = read(pd.DataFrame({"a": 1.5}, months).to_csv(date_format=layout))
     assert list(frame.index) == list(months)
     assert f"Read two-digit years as {first} to {last}." in frame.attrs["notes"]
+
+
+def test_a_lone_row_of_whole_numbers_is_no_header(read):
+    assert read("3,1\n").to_numpy().tolist() == [[3, 1]]
 
 
 def test_an_unnamed_time_column_is_called_time(read):
