@@ -45,12 +45,19 @@ class Settings:
     targets: Sequence[Any] | None = setting("The channels to forecast. The others only inform.")
     timezone: str | None = setting("The zone of the timestamps, such as Europe/Berlin.")
     recipe: Literal["auto", "paper"] = setting(
-        "The mean of the candidates that validation keeps, or the authors' training.", "auto"
+        "auto trains two small networks, one with a CARNet, to weigh many simple forecasts. "
+        "paper trains the authors' single CARNet.",
+        "auto",
     )
-    full_effort: bool = setting("Train with four times the steps.", False)
+    full_effort: bool = setting(
+        "Four times the steps in an epoch. No effect under the paper recipe.", False
+    )
     epochs: int = setting("The most epochs.", 30)
     patience: int = setting("Epochs without a better validation error before stopping.", 3)
-    batch_size: int | None = setting("Windows in a training step.")
+    batch_size: int | None = setting(
+        "Samples in a training step. Each has a window of every series, or under the auto recipe "
+        "of 16 series if there are more than 32."
+    )
     learning_rate: float | None = setting("Adam's peak learning rate.")
     seed: int = setting("Seed of the weights, shuffles and draws.", 2024)
     device: str = setting("auto, cpu, cuda, cuda:N or mps.", "auto")
