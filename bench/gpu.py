@@ -45,11 +45,6 @@ def _sanitizer(seconds: int, tool: str) -> Part:
     return once._replace(command=f"{start} {once.command}")  # the tool cannot start without a card
 
 
-def _dependent(part: Part) -> Part:
-    start = "env CARNET_DEPENDENT_LAUNCH=1"
-    return Part(part.seconds, f"{start} {part.command}", f"{start} {part.rehearsal}")
-
-
 _CHECK = "python -m carnet check --device {device}"
 _PARITY = "python -m pytest tests/test_parity.py -q --tb=short"
 _SCALING = "python bench/scale_channels.py --device {device} --out {out}"
@@ -68,8 +63,6 @@ PLAN = {
     "tiles": Part(270, _TILES, f"{_TILES} gathering --shapes Tiny"),
     "memcheck": _sanitizer(60, "memcheck"),
     "racecheck": _sanitizer(60, "racecheck"),
-    "dependent-check": _dependent(Part(75, f"{_CHECK} --quick", f"{_CHECK} --quick")),
-    "dependent-step": _dependent(_speed(75, "step", "--shapes ETTh1 ECL Traffic")),
 }
 BY_NAME_ONLY = {
     "forward": _speed(240, "forward", _TUNED),

@@ -19,8 +19,8 @@ struct Share {
 // rows of `lanes`: a row covers the tile in one coalesced access, and rows take channels in turn.
 template <int Width>
 struct Layout {
-  static constexpr int kNarrowestTile = 16;  // One 32-byte sector in half precision.
-  static constexpr int kBlocksToFillCard = 128;
+  static constexpr int kNarrowestTile = 8;
+  static constexpr int kBlocksToFillCard = 512;
 
   int64_t batch, channels, features, splits, channels_per_split;
   int lanes = 32;
@@ -29,9 +29,12 @@ struct Layout {
   Layout(int64_t batch, int64_t channels, int64_t features, int64_t splits)
       : batch(batch), channels(channels), features(features), splits(splits),
         channels_per_split(ceil_div(channels, splits)) {
-    while (tile() > kNarrowestTile && (blocks() < kBlocksToFillCard || tile() >= 2 * features)) {
-      lanes /= 2;
-    }
+    while (tile() > kNarrowestTile && (wants_blocks() || tile() >= 2 * features)) lanes /= 2;
+  }
+
+  // A narrower tile makes more blocks and more rows, which helps while each row has channels left.
+  bool wants_blocks() const {
+    return blocks() < kBlocksToFillCard && 2 * (kThreads / lanes) <= channels_per_split;
   }
 
   PORTABLE int tile() const { return lanes * Width; }

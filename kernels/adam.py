@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
+from carnet.kernels.language import cdiv, jit, kernel, tl
 from carnet.kernels.product import lanes
 from carnet.kernels.sums import lane_sums
 
@@ -132,7 +132,6 @@ def _adam(
     EPSILON: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    begin()
     at = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
     live = at < count
     g = tl.load(gradient + at, live, 0.0)

@@ -6,10 +6,20 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, kernel, tl
-from carnet.kernels.linear import activate, activate_twin, rows_of
+from carnet.kernels.language import kernel, tl
+from carnet.kernels.linear import activate_twin, rows_of
 from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments, mask_twin
-from carnet.kernels.product import grid_for, lanes, locate, store_tile, weighted
+from carnet.kernels.product import (
+    gelu_slope,
+    grid_for,
+    lanes,
+    locate,
+    reads_early,
+    rounded,
+    store_tile,
+    strided,
+    weighted,
+)
 from carnet.kernels.tiles import tile_for
 
 
@@ -57,18 +67,22 @@ def _condition_backward(
     THRESHOLD: tl.constexpr,
     BOOST: tl.constexpr,
     D: tl.constexpr,
+    EARLY: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     DTYPE: tl.constexpr = d_out.dtype.element_ty
     row, column = locate(D, BM, BN)
     half = tl.program_id(1)
     right = lanes(weight + half * D, column, D, 1, 2 * D)
+    inputs = lanes(tl.where(half == 0, projected, x), row, rows, D, 1)
+    if EARLY:
+        slope_at = strided(inputs, column, D)
     total = weighted(lanes(d_out, row, rows, D, 1), right, D, BK)
-    slope_at = tl.where(half == 0, projected, x)
-    total = activate(total, None, slope_at, row, rows, column, D, False, DTYPE)
+    if not EARLY:
+        slope_at = strided(inputs, column, D)
+    total = rounded(total, DTYPE) * gelu_slope(slope_at.to(tl.float32), DTYPE)
     if half == 0:
         store_tile(d_projected, D, row, rows, column, D, total)
     else:
@@ -93,7 +107,7 @@ def _launcher(
 ) -> Tensor:
     rows, width = d_out.shape
     d_projected = torch.empty_like(d_out)
-    tile = tile_for("backward", rows, d_out.dtype, width, width)
+    tile = tile_for("sloped", 2 * rows, d_out.dtype, width, width)
     launch(
         _condition_backward,
         (*grid_for(tile, rows, width), 2),
@@ -101,7 +115,8 @@ def _launcher(
         channels=dropout.channels if dropout else None,
         **dropout_arguments(dropout),
         D=width,
-        **tile._asdict(),
+        EARLY=reads_early(tile),
+        **tile,
     )
     return d_projected
 

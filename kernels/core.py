@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, cdiv, kernel, power_of_two, tl
+from carnet.kernels.language import cdiv, kernel, tl
 from carnet.kernels.pool import sample_backward_twin
-from carnet.kernels.product import lanes, load_tile, store_tile
+from carnet.kernels.product import lanes, multiply, store_tile, strided
 from carnet.kernels.sums import lane_sums, share_of
-from carnet.kernels.tiles import PROGRAMS
+from carnet.kernels.tiles import WARPS, cut, tile_for
 
-MOST_CHANNELS = 1024  # that one program sums. More are first summed in parts, by many programs
+MOST_CHANNELS = 32  # that one program sums. More are first summed in parts, by many programs
 
 
 class CoreGradients(NamedTuple):
@@ -46,12 +45,12 @@ def _channel_sums(
     BD: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     part = tl.program_id(0)
     column = tl.program_id(1) * BD + tl.arange(0, BD)
     own = lanes(x + (part // splits).to(tl.int64) * channels * D, column, D, 1, D)
     start, stop = share_of(channels, part % splits, splits, BK)
-    tl.store(out + part.to(tl.int64) * D + column, lane_sums(own, start, stop, BK), column < D)
+    sums = lane_sums(own, start, stop, BK).to(out.dtype.element_ty)
+    tl.store(out + part.to(tl.int64) * D + column, sums, column < D)
 
 
 @kernel
@@ -67,27 +66,32 @@ def _core_backward(
     K: tl.constexpr,
     STRIDE: tl.constexpr,
     BD: tl.constexpr,
+    BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
-    sample = tl.program_id(0).to(tl.int64)
-    feature = tl.program_id(1) * BN + tl.arange(0, BN)
-    d_core = tl.zeros((BN,), tl.float32)
-    for first in range(0, D, BD):
-        column = first + tl.arange(0, BD)
-        tile = load_tile(weight, STRIDE, column, D, feature, K)
-        sums = lane_sums(lanes(d_hidden + sample * channels * D, column, D, 1, D), 0, channels, BK)
-        written = (column < D) & (tl.program_id(1) == 0)
-        tl.store(d_share + sample * D + column, sums.to(d_share.dtype.element_ty), written)
-        d_core += tl.sum(tile * sums[:, None], 0)
-    place = tl.zeros((BN,), tl.int32)
-    if places is not None:
-        place = tl.load(places + sample * K + feature, feature < K)
-    for first in range(0, each, 64):
-        row = first + tl.arange(0, 64)
-        spread = tl.where(row[:, None] == place[None, :], d_core[None, :], 0.0)
-        store_tile(out + sample * each * K, K, row, each, feature, K, spread)
+    # Of a sample's programs, the first take features of the core and the rest those of the share.
+    DTYPE: tl.constexpr = d_hidden.dtype.element_ty
+    ACROSS: tl.constexpr = (K + BN - 1) // BN
+    sample, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    d_hidden += sample * channels * D
+    if part < ACROSS:
+        feature, place = part * BN + tl.arange(0, BN), tl.zeros((BN,), tl.int32)
+        if places is not None:
+            place = tl.load(places + sample * K + feature, feature < K)
+        right, total = lanes(weight, feature, K, 1, STRIDE), tl.zeros((BM, BN), tl.float32)
+        for first in range(0, channels, BM):
+            left = lanes(d_hidden, first + tl.arange(0, BM), channels, D, 1)
+            total = multiply(total, left, strided, right, 0, D, BK, DTYPE)
+        d_core = tl.sum(total, 0)
+        for first in range(0, each, 64):
+            row = first + tl.arange(0, 64)
+            spread = tl.where(row[:, None] == place[None, :], d_core[None, :], 0.0)
+            store_tile(out + sample * each * K, K, row, each, feature, K, spread)
+    else:
+        column = (part - ACROSS) * BD + tl.arange(0, BD)
+        sums = lane_sums(lanes(d_hidden, column, D, 1, D), 0, channels, BM)
+        tl.store(d_share + sample * D + column, sums.to(DTYPE), column < D)
 
 
 def _launcher(
@@ -96,20 +100,20 @@ def _launcher(
     channels, (width, core) = len(d_hidden) // batch, weight.shape
     result = CoreGradients(d_hidden.new_empty(batch, width), d_hidden.new_empty(batch * each, core))
     if channels > MOST_CHANNELS:
-        across = cdiv(width, 64)
-        splits = max(2, min(channels // 256, cdiv(2 * PROGRAMS, batch * across)))
-        parts = d_hidden.new_empty(batch * splits, width, dtype=torch.float32)
-        grid = (batch * splits, across)
-        launch(_channel_sums, grid, d_hidden, parts, channels, splits, width, BD=64, BK=64)
+        columns = cut(512 // d_hidden.itemsize, width)  # that one warp loads at once
+        across = cdiv(width, columns)
+        splits = min(cdiv(channels, 16), cdiv(WARPS, batch * across))
+        parts = d_hidden.new_empty(batch * splits, width)
+        arguments = d_hidden, parts, channels, splits, width, columns
+        launch(_channel_sums, (batch * splits, across), *arguments, BK=8, num_warps=1)
         d_hidden, channels = parts, splits
+    tile = tile_for("product", 1, d_hidden.dtype, core, width) | {"BM": MOST_CHANNELS}
     launch(
         _core_backward,
-        (batch, cdiv(core, 32)),
+        (batch, cdiv(core, tile["BN"]) + cdiv(width, 128)),
         *(d_hidden, weight, places, *result, channels, each, width, core, weight.stride(0)),
-        BD=min(256, power_of_two(width)),
-        BN=32,
-        BK=32,
-        num_warps=8,
+        BD=128,
+        **tile,
     )
     return result
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, cdiv, jit, kernel, power_of_two, tl
-from carnet.kernels.tiles import ELEMENTS, size_class
+from carnet.kernels.language import cdiv, jit, kernel, power_of_two, tl
+from carnet.kernels.tiles import size_class
 
 
 class Cycle(NamedTuple):
@@ -34,7 +34,8 @@ def gather_twin(cycle: Cycle, lookback: int, dtype: torch.dtype) -> Tensor:
 
 
 @jit
-def _wrapped(phase: tl.tensor, W: tl.constexpr) -> tl.tensor:
+def wrapped(phase: tl.tensor, W: tl.tensor) -> tl.tensor:
+    """`phase` mod W, from 0 up."""
     rest = (phase % W).to(tl.int32)  # takes the sign of `phase`
     return tl.where(rest < 0, rest + W, rest)
 
@@ -50,10 +51,11 @@ def gather(
     W: tl.constexpr,
 ) -> tl.tensor:
     """The [rows, steps] tile of Z. Neighbouring threads read neighbouring channels."""
-    start = _wrapped(tl.load(phase + row // channels, row < rows, 0), W)
-    position = (step % W)[:, None] + start[None, :]
+    start = wrapped(tl.load(phase + row // channels, row < rows, 0), W)
+    position = start[:, None] + (step % W)[None, :]
     position = tl.where(position < W, position, position - W)
-    return tl.trans(tl.load(table + (row % channels)[None, :] + position.to(tl.int64) * channels))
+    at = (row % channels)[:, None] + position.to(tl.int64) * channels
+    return tl.load(table + tl.max_contiguous(at, [2, 1]))  # see window.py
 
 
 def _twin(d_z: Tensor, phase: Tensor, d_table: Tensor) -> None:
@@ -80,35 +82,35 @@ def _table_gradient(
     BC: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
-    begin()
     # Each cell of the table sums its own visits, one for each sample and lap, so no atomics.
     LAPS: tl.constexpr = (T + W - 1) // W
     across: tl.constexpr = (W + BW - 1) // BW
     channel = tl.program_id(0) // across * BC + tl.arange(0, BC)
     position = tl.program_id(0) % across * BW + tl.arange(0, BW)
-    cell = (channel < channels)[:, None] & (position < W)[None, :]
-    total = tl.zeros((BV, BC, BW), tl.float32)
+    cell = (position < W)[:, None] & (channel < channels)[None, :]
+    total = tl.zeros((BW, BC, BV), tl.float32)  # neighbouring threads read neighbouring steps
     for first in range(0, batch * LAPS, BV):
         visit = first + tl.arange(0, BV)
         sample = visit // LAPS
-        step = position[None, :] - _wrapped(tl.load(phase + sample, sample < batch, 0), W)[:, None]
-        step = tl.where(step < 0, step + W, step) + (visit % LAPS * W)[:, None]
-        row = sample.to(tl.int64)[:, None] * channels + channel[None, :]
-        live = ((sample < batch)[:, None] & (step < T))[:, None, :] & cell[None, :, :]
-        total += tl.load(d_z + row[:, :, None] * T + step[:, None, :], live, 0.0)
-    at = d_table + position.to(tl.int64)[None, :] * channels + channel[:, None]
-    tl.store(at, tl.sum(total, 0), cell)
+        step = position[:, None] - wrapped(tl.load(phase + sample, sample < batch, 0), W)[None, :]
+        step = tl.where(step < 0, step + W, step) + (visit % LAPS * W)[None, :]
+        row = channel[:, None] + sample.to(tl.int64)[None, :] * channels
+        live = ((sample < batch)[None, :] & (step < T))[:, None, :] & cell[:, :, None]
+        at = tl.max_contiguous(row[None, :, :] * T + step[:, None, :], [2, 1, 1])
+        total += tl.load(d_z + at, live, 0.0)
+    own = d_table + position.to(tl.int64)[:, None] * channels + channel[None, :]
+    tl.store(own, tl.sum(total, 2), cell)
 
 
 def _launcher(d_z: Tensor, phase: Tensor, d_table: Tensor) -> None:
     length, channels = d_table.shape
-    size = size_class(len(d_z))
-    positions, together = min(32, power_of_two(length)), (1, 8, 16)[size]
+    size = size_class(*d_z.shape)
+    positions, together = min(32, power_of_two(length)), 8 if size else 1
     launch(
         _table_gradient,
         (cdiv(channels, together) * cdiv(length, positions),),
         *(d_z, phase, d_table, len(phase), channels, d_z.shape[1], length),
-        BV=ELEMENTS[size] // (together * positions),
+        BV=(4096 if size else 1024) // (together * positions),
         BC=together,
         BW=positions,
     )

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 
 from carnet.kernels.checking import selfcheck, variants
-from carnet.kernels.language import DEPENDENT, triton
+from carnet.kernels.language import triton
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -106,8 +106,6 @@ class Operation(Generic[P, R]):
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Start `kernel` on the current stream. Only the grid's first axis may follow the data."""
-    if DEPENDENT:
-        options["launch_pdl"] = True
     if (rehearsed := variants.dry_run.variants) is not None:
         rehearsed.append(variants.of_triton(kernel, args, options))
     else:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, cdiv, jit, kernel, power_of_two, tl
+from carnet.kernels.language import cdiv, kernel, power_of_two, tl
 from carnet.kernels.product import store_tile, strided
+from carnet.kernels.sums import share_of
 
 
 class Drawn(NamedTuple):
@@ -40,19 +41,6 @@ def _twin(first: Tensor, others: Sequence[Tensor], picks: Tensor) -> Drawn:
     )
 
 
-@jit
-def _first_slots(
-    picks: tl.tensor, channel: tl.tensor, K: tl.constexpr, BK: tl.constexpr
-) -> tl.tensor:
-    """The first of a sample's slots that holds each `channel`, or K."""
-    least = tl.full(channel.shape, K, tl.int32)
-    for first in range(0, K, BK):
-        slot = first + tl.arange(0, BK)
-        holds = tl.load(picks + slot, slot < K, -1)[None, :] == channel[:, None]
-        least = tl.minimum(least, tl.min(tl.where(holds, slot[None, :], K), 1))
-    return least
-
-
 @kernel
 def _take_drawn(
     sources: tl.tuple,
@@ -66,32 +54,42 @@ def _take_drawn(
     BNS: tl.constexpr,
     K: tl.constexpr,
     BM: tl.constexpr,
-    BC: tl.constexpr,
+    BK: tl.constexpr,
 ) -> None:
-    begin()
-    # Of a sample's programs, the first take runs of slots and the rest runs of channels.
-    TAKERS: tl.constexpr = (K + BM - 1) // BM
-    each = TAKERS + tl.cdiv(channels, BC)
-    sample, part = tl.program_id(0) // each, tl.program_id(0) % each
-    picks += sample * K
-    if part < TAKERS:
-        slot = part * BM + tl.arange(0, BM)
-        pick = tl.load(picks + slot, slot < K, 0)
-        row, to = sample * channels + pick, sample * K + slot
-        for i in tl.static_range(len(sources)):
+    # A sample's programs split its slots. The grid's second axis has two jobs, and then the copies.
+    PARTS: tl.constexpr = (K + BM - 1) // BM
+    sample, part, job = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS, tl.program_id(1)
+    slot, every = part * BM + tl.arange(0, BM), tl.arange(0, BK)
+    pick = tl.load(picks + sample * K + slot, slot < K, 0)
+    row, to = sample * channels + pick, sample * K + slot
+    if job == 0:
+        place = tl.full((BM,), K, tl.int32)
+        for first in range(0, K, BK):
+            other = first + every
+            holds = tl.load(picks + sample * K + other, other < K, -1)[None, :] == pick[:, None]
+            place = tl.minimum(place, tl.min(tl.where(holds, other[None, :], K), 1))
+        tl.store(places + to, place, slot < K)
+        tl.store(drawn_rows + to, tl.where(place == slot, row, -1), slot < K)
+    elif job == 1:
+        # This one splits the channels. Without a sign, -1 is above every slot.
+        start, stop = share_of(channels, part, PARTS, 1)
+        own = slots + sample * channels
+        for first in range(start, stop, BK):
+            tl.store(own + first + every, -1, first + every < stop)
+        tl.debug_barrier()
+        unsigned = own.to(tl.pointer_type(tl.uint32))
+        for first in range(0, K, BK):
+            other = first + every
+            channel = tl.load(picks + sample * K + other, other < K, -1)
+            inside = (channel >= start) & (channel < stop)
+            tl.atomic_min(unsigned + channel, (sample * K + other).to(tl.uint32), inside, "relaxed")
+    for i in tl.static_range(len(sources)):
+        if job == 2 + i:
             source = (sources[i] + row.to(tl.int64) * WIDTHS[i], slot < K, 1)
             for first in range(0, WIDTHS[i], BNS[i]):
                 column = first + tl.arange(0, BNS[i])
                 tile = strided(source, column, WIDTHS[i])
                 store_tile(taken[i], WIDTHS[i], to, sample * K + K, column, WIDTHS[i], tile)
-        place = _first_slots(picks, pick, K, 128)
-        tl.store(places + to, place, slot < K)
-        tl.store(drawn_rows + to, tl.where(place == slot, row, -1), slot < K)
-    else:
-        channel = (part - TAKERS) * BC + tl.arange(0, BC)
-        found = _first_slots(picks, channel, K, 16)
-        found = tl.where(found < K, sample * K + found, -1)
-        tl.store(slots + sample * channels + channel, found, channel < channels)
 
 
 def _launcher(first: Tensor, others: Sequence[Tensor], picks: Tensor) -> Drawn:
@@ -105,12 +103,12 @@ def _launcher(first: Tensor, others: Sequence[Tensor], picks: Tensor) -> Drawn:
     )
     launch(
         _take_drawn,
-        (batch * (cdiv(core, 8) + cdiv(channels, 256)),),
+        (batch * cdiv(core, 16), 2 + len(sources)),
         *(sources, picks, *result, channels, widths),
         BNS=tuple(min(512, power_of_two(width)) for width in widths),
         K=core,
-        BM=8,
-        BC=256,
+        BM=16,
+        BK=128,
     )
     return result
 

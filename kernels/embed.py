@@ -1,6 +1,6 @@
-"""The embedding, with window gather, transposition and instance norm in the product's loads.
+"""The embedding. One launch reads and normalises the windows as rows, and a second multiplies.
 
-Further programs of the same launch write the cycle's look-back Z for the layers.
+Further programs of the first launch write the cycle's look-back Z for the layers.
 """
 
 from __future__ import annotations
@@ -13,18 +13,19 @@ from torch import Tensor
 
 from carnet.kernels.cycle import Cycle, gather, gather_twin
 from carnet.kernels.dispatch import Operation, launch, precise
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
+from carnet.kernels.language import cdiv, jit, kernel, tl
 from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments
 from carnet.kernels.norm import EPSILON, load_statistics, store_statistics
 from carnet.kernels.product import (
-    add_product,
     gelu,
+    grid_for,
     lanes,
     load_tile,
     load_vector,
     locate,
+    rounded,
     store_tile,
-    strided,
+    weighted,
 )
 from carnet.kernels.tiles import row_tile, tile_for
 from carnet.kernels.window import Window, store_transposed, transposed, window_rows
@@ -72,14 +73,9 @@ def _normalised(source: tl.tuple, step: tl.tensor, stop: tl.tensor) -> tl.tensor
 
 
 @kernel
-def _embed(
-    weight: tl.tensor,
-    bias: tl.tensor,
-    add: tl.tensor,
+def _look_back(
     table: tl.tensor,
     phase: tl.tensor,
-    out: tl.tensor,
-    active: tl.tensor,
     normed: tl.tensor,
     statistics: tl.tensor,
     z: tl.tensor,
@@ -90,6 +86,54 @@ def _embed(
     sample_stride: tl.tensor,
     step_stride: tl.tensor,
     channel_stride: tl.tensor,
+    T: tl.constexpr,
+    W: tl.constexpr,
+    EPSILON: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * BM + tl.arange(0, BM)
+    if z is not None:  # noqa: SIM102 (one test is made by the compiler, one by the program)
+        if tl.program_id(1) == 1:
+            for first in range(0, T, BN):
+                step = first + tl.arange(0, BN)
+                tile = gather(table, phase, row, rows, channels, step, W)
+                store_tile(z, T, row, rows, step, T, tile)
+            return
+    start, live, stride = window_rows(
+        row, values, samples, rows, channels, sample_stride, step_stride, channel_stride
+    )
+    mean, scale = tl.zeros((BM,), tl.float32), tl.full((BM,), 1.0, tl.float32)
+    if statistics is not None:
+        # Summing differences from the first step keeps a constant channel's mean exact.
+        mean = tl.load(start, live, 0.0).to(tl.float32)
+        offset, square = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+        for first in range(0, T, BN):
+            offset += _normalised((start, live, stride, mean, scale), first + tl.arange(0, BN), T)
+        mean += tl.sum(offset, 1) / T
+        for first in range(0, T, BN):
+            x = _normalised((start, live, stride, mean, scale), first + tl.arange(0, BN), T)
+            square += x * x
+        deviation = tl.sqrt_rn(tl.sum(square, 1) / T + EPSILON)
+        scale = 1 / deviation
+    for first in range(0, T, BN):
+        step = first + tl.arange(0, BN)
+        x = _normalised((start, live, stride, mean, scale), step, T)
+        store_tile(normed, T, row, rows, step, T, x)
+    if statistics is not None:
+        store_statistics(statistics, row, rows, mean, deviation)
+
+
+@kernel
+def _embed(
+    normed: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    add: tl.tensor,
+    out: tl.tensor,
+    active: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
     state: tl.tensor,
     site: tl.tensor,
     first_sample: tl.tensor,
@@ -98,58 +142,21 @@ def _embed(
     BOOST: tl.constexpr,
     N: tl.constexpr,
     T: tl.constexpr,
-    W: tl.constexpr,
-    ACROSS: tl.constexpr,
-    EPSILON: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
-    DTYPE: tl.constexpr = weight.dtype.element_ty
-    row, column = locate(ACROSS * BN, BM, BN)
-    if z is not None:  # noqa: SIM102 (one test is made by the compiler, one by the program)
-        if tl.program_id(0) % ACROSS == ACROSS - 1:
-            for first in range(0, T, BK):
-                step = first + tl.arange(0, BK)
-                tile = gather(table, phase, row, rows, channels, step, W)
-                store_tile(z, T, row, rows, step, T, tile)
-            return
-    leads = tl.program_id(0) % ACROSS == 0
-    start, live, stride = window_rows(
-        row, values, samples, rows, channels, sample_stride, step_stride, channel_stride
-    )
-    mean, scale = tl.zeros((BM,), tl.float32), tl.full((BM,), 1.0, tl.float32)
-    if statistics is not None:
-        # Summing differences from the first step keeps a constant channel's mean exact.
-        mean = tl.load(start, live, 0.0).to(tl.float32)
-        offset, square = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
-        for first in range(0, T, BK):
-            x = _normalised((start, live, stride, mean, scale), first + tl.arange(0, BK), T)
-            offset += tl.sum(x, 1)
-        mean += offset / T
-        for first in range(0, T, BK):
-            x = _normalised((start, live, stride, mean, scale), first + tl.arange(0, BK), T)
-            square += tl.sum(x * x, 1)
-        deviation = tl.sqrt_rn(square / T + EPSILON)
-        scale = 1 / deviation
-        if leads:
-            store_statistics(statistics, row, rows, mean, deviation)
-    right, total = lanes(weight, column, N, T, 1), tl.zeros((BM, BN), tl.float32)
-    for first in tl.range(0, T, BK, num_stages=1):
-        step = first + tl.arange(0, BK)
-        x = _normalised((start, live, stride, mean, scale), step, T)
-        if normed is not None:
-            store_tile(normed, T, row, tl.where(leads, rows, 0), step, T, x)
-        total = add_product(total, x, strided(right, step, T), DTYPE)
+    row, column = locate(N, BM, BN)
+    total = weighted(lanes(normed, row, rows, T, 1), lanes(weight, column, N, T, 1), T, BK)
     total += load_vector(bias, column, N)
     if add is not None:
         total += load_tile(add, N, row, rows, column, N)
     total = drop(
         total, row, column, channels, state, site, first_sample, first_channel, THRESHOLD, BOOST
     )
+    total = rounded(total, out.dtype.element_ty)
     store_tile(out, N, row, rows, column, N, total)
-    store_tile(active, N, row, rows, column, N, gelu(total, DTYPE))
+    store_tile(active, N, row, rows, column, N, gelu(total, weight.dtype.element_ty))
 
 
 def _launcher(
@@ -164,29 +171,31 @@ def _launcher(
     keep: bool = False,
 ) -> Embedded:
     rows, (width, steps) = window.rows, weight.shape
-    result = Embedded(
-        weight.new_empty(rows, width),
-        weight.new_empty(rows, width),
-        weight.new_empty(rows, steps) if keep else None,
-        weight.new_empty(rows, 2, dtype=torch.float32) if norm else None,
-        weight.new_empty(rows, steps) if cycle else None,
+    out, active, normed = (weight.new_empty(rows, n) for n in (width, width, steps))
+    statistics = weight.new_empty(rows, 2, dtype=torch.float32) if norm else None
+    z = weight.new_empty(rows, steps) if cycle else None
+    tile = row_tile(rows, steps, 128)
+    launch(
+        _look_back,
+        (cdiv(rows, tile["BM"]), 2 if cycle else 1),
+        *(*(cycle or (None, None)), normed, statistics, z),
+        **window.arguments(),
+        T=steps,
+        W=len(cycle.table) if cycle else 0,
+        EPSILON=EPSILON,
+        **tile,
     )
-    tile = tile_for("gathering", rows, weight.dtype, width, steps)
-    across = cdiv(width, tile.BN) + (cycle is not None)
+    tile = tile_for("product", rows, weight.dtype, width, steps)
     launch(
         _embed,
-        (cdiv(rows, tile.BM) * across,),
-        *(weight, bias, add, *(cycle or (None, None)), *result),
-        **window.arguments(),
+        grid_for(tile, rows, width),
+        *(normed, weight, bias, add, out, active, rows, window.values.shape[2]),
         **dropout_arguments(dropout),
         N=width,
         T=steps,
-        W=len(cycle.table) if cycle else 0,
-        ACROSS=across,
-        EPSILON=EPSILON,
-        **tile._asdict(),
+        **tile,
     )
-    return result
+    return Embedded(out, active, normed if keep else None, statistics, z)
 
 
 embed = Operation(_launcher, _twin)
@@ -248,7 +257,6 @@ def _embed_backward(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    begin()
     row = tl.program_id(0) * BM + tl.arange(0, BM)
     if statistics is not None:
         shift, stretch = 0.0, 0.0
@@ -275,7 +283,7 @@ def _backward_launcher(
 ) -> Tensor:
     rows, steps = normed.shape
     d_x = d_normed.new_empty(rows // channels, steps, channels)
-    tile = row_tile(rows, 32)
+    tile = row_tile(rows, steps, 32)
     launch(
         _embed_backward,
         (cdiv(rows, tile["BM"]),),

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
+from carnet.kernels.language import cdiv, jit, kernel, tl
 from carnet.kernels.product import (
     add_product,
     chosen,
     lanes,
     load_tile,
     load_vector,
-    multiply,
     store_tile,
     strided,
     weighted,
 )
-from carnet.kernels.tiles import tile_for
+from carnet.kernels.tiles import cut, tile_for
 
 
 class Affine(NamedTuple):
@@ -50,11 +49,11 @@ def _twin(like: Tensor, outers: Sequence[Affine], inners: Sequence[Affine]) -> l
 def _times_vector(
     matrix: tl.tuple, vector: tl.tensor, D: tl.constexpr, BK: tl.constexpr
 ) -> tl.tensor:
-    total = tl.zeros(matrix[1].shape, tl.float32)
-    for first in range(0, D, BK):
+    total = tl.zeros((matrix[1].shape[0], BK), tl.float32)
+    for first in tl.range(0, D, BK, num_stages=3):
         depth = first + tl.arange(0, BK)
-        total += tl.sum(strided(matrix, depth, D) * load_vector(vector, depth, D), 1)
-    return total
+        total += strided(matrix, depth, D) * load_vector(vector, depth, D)
+    return tl.sum(total, 1)
 
 
 @kernel
@@ -73,12 +72,12 @@ def _fold(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     row, step = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(2) * BN + tl.arange(0, BN)
     left = lanes(chosen(outers, PAIRS), row, D, STRIDE, 1)
-    total = weighted(left, lanes(chosen(inners, PAIRS), step, T, 1, T), D, BK)
-    store_tile(chosen(weights, PAIRS), T, row, D, step, T, total)
-    if tl.program_id(2) == 0:
+    if tl.program_id(2) * BN < T:
+        total = weighted(left, lanes(chosen(inners, PAIRS), step, T, 1, T), D, BK)
+        store_tile(chosen(weights, PAIRS), T, row, D, step, T, total)
+    else:
         bias = tl.load(chosen(outer_biases, PAIRS) + row, row < D)
         bias += _times_vector(left, chosen(inner_biases, PAIRS), D, BK)
         tl.store(chosen(biases, PAIRS) + row, bias, row < D)
@@ -92,13 +91,13 @@ def _fields(*groups: Sequence[Affine]) -> list[tuple[Tensor, ...]]:
 def _launcher(like: Tensor, outers: Sequence[Affine], inners: Sequence[Affine]) -> list[Affine]:
     width, steps = inners[0].weight.shape
     results = [Affine(*map(torch.empty_like, inner)) for inner in inners]
-    tile = tile_for("product", width, like.dtype, steps, width)
+    tile = tile_for("fold", width, like.dtype, width, width)
     launch(
         _fold,
-        (len(inners), cdiv(width, tile.BM), cdiv(steps, tile.BN)),
+        (len(inners), cdiv(width, tile["BM"]), cdiv(steps, tile["BN"]) + 1),
         *_fields(outers, inners, results),
         *(tuple(range(len(inners))), width, steps, outers[0].weight.stride(0)),
-        **tile._asdict(),
+        **tile,
     )
     return results
 
@@ -143,48 +142,52 @@ def _fold_backward(
     T: tl.constexpr,
     STRIDE: tl.constexpr,
     D_STRIDE: tl.constexpr,
+    BT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
-    # The grid's columns are those of d_outer [D, D] and then those of d_inner [D, T].
+    # The grid's columns are the inner bias, then tiles of d_inner [D, T] and of d_outer [D, D].
     DTYPE: tl.constexpr = outers[0].dtype.element_ty
-    OUTER_TILES: tl.constexpr = (D + BN - 1) // BN
+    INNER_TILES: tl.constexpr = (T + BN - 1) // BN
     d_folded, d_outer_bias = chosen(d_foldeds, PAIRS), chosen(d_outer_biases, PAIRS)
-    row = tl.program_id(1) * BM + tl.arange(0, BM)
-    if tl.program_id(2) < OUTER_TILES:
-        column = tl.program_id(2) * BN + tl.arange(0, BN)
+    row, part = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(2) - 1
+    turned = lanes(chosen(outers, PAIRS), row, D, 1, STRIDE)
+    if part < 0:
+        at = chosen(d_inner_biases, PAIRS) + row
+        tl.store(at, tl.load(at, row < D) + _times_vector(turned, d_outer_bias, D, BK), row < D)
+    elif part < INNER_TILES:
+        step, d_inner = part * BN + tl.arange(0, BN), chosen(d_inners, PAIRS)
+        old, total = load_tile(d_inner, T, row, D, step, T), tl.zeros((BM, BN), tl.float32)
+        for first in range(0, D, BK):
+            depth = first + tl.arange(0, BK)
+            right = load_tile(d_folded, T, depth, D, step, T).to(DTYPE)
+            total = add_product(total, strided(turned, depth, D), tl.trans(right), DTYPE)
+        store_tile(d_inner, T, row, D, step, T, old + total)
+    else:
+        column = (part - INNER_TILES) * BN + tl.arange(0, BN)
         inner = lanes(chosen(inners, PAIRS), column, D, T, 1)
         total = tl.trans(load_vector(d_outer_bias, row, D))
         total *= load_vector(chosen(inner_biases, PAIRS), column, D)
-        for first in tl.range(0, T, BK, num_stages=1):  # the left operand is cast
-            depth = first + tl.arange(0, BK)
-            left = load_tile(d_folded, T, row, D, depth, T)
-            total = add_product(total, left, strided(inner, depth, T), DTYPE)
+        for first in tl.range(0, T, BT, num_stages=1):  # the left operand is cast
+            steps = first + tl.arange(0, BT)
+            left = load_tile(d_folded, T, row, D, steps, T)
+            total = add_product(total, left, strided(inner, steps, T), DTYPE)
         store_tile(chosen(d_outers, PAIRS), D_STRIDE, row, D, column, D, total)
-    else:
-        step = (tl.program_id(2) - OUTER_TILES) * BN + tl.arange(0, BN)
-        turned, d_inner = lanes(chosen(outers, PAIRS), row, D, 1, STRIDE), chosen(d_inners, PAIRS)
-        total = load_tile(d_inner, T, row, D, step, T)
-        total = multiply(total, turned, strided, lanes(d_folded, step, T, 1, T), 0, D, BK, DTYPE)
-        store_tile(d_inner, T, row, D, step, T, total)
-        if tl.program_id(2) == OUTER_TILES:
-            at = chosen(d_inner_biases, PAIRS) + row
-            tl.store(at, tl.load(at, row < D) + _times_vector(turned, d_outer_bias, D, BK), row < D)
 
 
 def _backward_launcher(like: Tensor, jobs: Sequence[FoldGradient]) -> None:
     outers, inners, d_outers, d_inners, d_foldeds = zip(*jobs, strict=True)
     width, steps = inners[0].weight.shape
-    tile = tile_for("product", width, like.dtype, width, width)
+    tile = tile_for("fold", width, like.dtype, width, width)
+    across = 1 + cdiv(steps, tile["BN"]) + cdiv(width, tile["BN"])
     launch(
         _fold_backward,
-        (len(jobs), cdiv(width, tile.BM), cdiv(width, tile.BN) + cdiv(steps, tile.BN)),
+        (len(jobs), cdiv(width, tile["BM"]), across),
         *(tuple(outer.weight for outer in outers), *_fields(inners, d_outers, d_inners), d_foldeds),
         *(tuple(range(len(jobs))), width, steps),
-        *(outers[0].weight.stride(0), d_outers[0].weight.stride(0)),
-        **tile._asdict(),
+        *(outers[0].weight.stride(0), d_outers[0].weight.stride(0), cut(tile["BK"], steps)),
+        **tile,
     )
 
 

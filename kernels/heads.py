@@ -1,7 +1,8 @@
 """The end of core aggregation: the grouped product, its GELU, and the product that gives theta.
 
-The tile between the two products stays in registers. The grouped weight is read as a block-diagonal
-matrix, over just the heads that a tile touches, so heads narrower than a tile share one.
+The tile between the two products stays in registers, unless the core is wider than a tile. The
+grouped weight is read as a block-diagonal matrix, over just the heads that a tile touches, so heads
+narrower than a tile share one.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
 from carnet.kernels.fold import Affine
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
-from carnet.kernels.linear import activate, activate_twin
+from carnet.kernels.language import cdiv, jit, kernel, tl
+from carnet.kernels.linear import activate_twin, linear
 from carnet.kernels.product import (
     add_product,
     gelu,
+    gelu_slope,
     grid_for,
     lanes,
     load_vector,
@@ -86,41 +88,50 @@ def _score_heads(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     DTYPE: tl.constexpr = x.dtype.element_ty
     OUTPUTS: tl.constexpr = K // (D // INPUTS)
     row, column = locate(K, BM, BN)
-    left, right = lanes(x, row, rows, D, 1), lanes(score, column, K, K, 1)
-    written = tl.where(tl.program_id(0) % ((K + BN - 1) // BN) == 0, rows, 0)
-    total = tl.zeros((BM, BN), tl.float32)
-    for first in tl.range(0, K, BH, num_stages=1):
-        output = first + tl.arange(0, BH)
-        start, stop = _reach(first, BH, OUTPUTS, INPUTS, D)
+    edge = tl.program_id(0) % ((K + BN - 1) // BN) * BN
+    left, total = lanes(x, row, rows, D, 1), tl.zeros((BM, BN), tl.float32)
+    for first in tl.range(0, min(BN, K), BH, num_stages=1):
+        output = edge + first + tl.arange(0, BH)
+        bias = tl.load(grouped_bias + output, output < K, 0.0)
+        if theta is not None:
+            right = strided(lanes(score, column, K, K, 1), output, K)
+        start, stop = _reach(edge + first, BH, OUTPUTS, INPUTS, D)
         blocks = (grouped, output, output < K, OUTPUTS, INPUTS)
         tile = tl.zeros((BM, BH), tl.float32)
-        tile = multiply(tile, left, _block_diagonal, blocks, start, stop, BK, DTYPE)
-        tile += load_vector(grouped_bias, output, K)
+        tile = multiply(tile, left, _block_diagonal, blocks, start, stop, BK, DTYPE) + bias[None, :]
         if before is not None:
-            store_tile(before, K, row, written, output, K, tile)
+            store_tile(before, K, row, rows, output, K, tile)
         tile = gelu(tile, DTYPE)
         if heads is not None:
-            store_tile(heads, K, row, written, output, K, tile)
-        total = add_product(total, tile, strided(right, output, K), DTYPE)
-    store_tile(theta, K, row, rows, column, K, total + load_vector(score_bias, column, K))
+            store_tile(heads, K, row, rows, output, K, tile)
+        if theta is not None:
+            total = add_product(total, tile, right, DTYPE)
+    if theta is not None:
+        store_tile(theta, K, row, rows, column, K, total + load_vector(score_bias, column, K))
 
 
 def _launcher(x: Tensor, grouped: Affine, score: Affine, keep: bool) -> Scores:
     (rows, width), (core, inputs) = x.shape, grouped.weight.shape
-    kept = [x.new_empty(rows, core) if keep else None for _ in range(2)]
-    result = Scores(x.new_empty(rows, core), *kept)
     tile = tile_for("chained", rows, x.dtype, core, width)
+    if apart := core > tile["BN"]:
+        tile = tile_for("product", rows, x.dtype, core, cdiv(64 * width, core))
+    theta, heads, before = (
+        x.new_empty(rows, core) if wanted else None for wanted in (not apart, keep or apart, keep)
+    )
+    between = tile["BN"] if apart else min(tile["BN"], tile["BK"])
     launch(
         _score_heads,
         grid_for(tile, rows, core),
-        *(x, *grouped, *score, *result, rows, width, core, inputs, cut(tile.BK, core)),
-        **tile._asdict(),
+        *(x, *grouped, *score, theta, heads, before, rows, width, core, inputs, between),
+        **tile,
     )
-    return result
+    if theta is None:
+        assert heads is not None
+        theta = linear.launcher(heads, *score).out
+    return Scores(theta, heads if keep else None, before)
 
 
 score_heads = Operation(_launcher, _twin)
@@ -159,25 +170,26 @@ def _score_heads_backward(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     DTYPE: tl.constexpr = d_theta.dtype.element_ty
     OUTPUTS: tl.constexpr = K // (D // INPUTS)
     row, column = locate(D, BM, BN)
     edge = tl.program_id(0) % ((D + BN - 1) // BN) * BN
     start, stop = _reach(edge, BN, INPUTS, OUTPUTS, K)
     left = lanes(d_theta, row, rows, K, 1)
+    x_slope_at = strided(lanes(x_before, row, rows, D, 1), column, D)
     total = tl.zeros((BM, BN), tl.float32)
     for first in tl.range(start, stop, BH, num_stages=1):
         output = first + tl.arange(0, BH)
+        slope_at = strided(lanes(before, row, rows, K, 1), output, K)
+        blocks = _block_diagonal((grouped, output, output < stop, OUTPUTS, INPUTS), column, D)
         tile = weighted(left, lanes(score, output, stop, 1, K), K, BK)
-        tile = activate(tile, None, before, row, rows, output, K, False, DTYPE)
+        tile *= gelu_slope(slope_at.to(tl.float32), DTYPE)
         # A head's gradient is written by the program that has its first input.
         own = (output < stop) & (output // OUTPUTS * INPUTS >= edge)
         at = d_heads + row.to(tl.int64)[:, None] * K + output[None, :]
         tl.store(at, tile.to(DTYPE), (row < rows)[:, None] & own[None, :])
-        blocks = _block_diagonal((grouped, output, output < stop, OUTPUTS, INPUTS), column, D)
         total = add_product(total, tile, tl.trans(blocks), DTYPE)
-    total = activate(total, None, x_before, row, rows, column, D, False, DTYPE)
+    total *= gelu_slope(x_slope_at.to(tl.float32), DTYPE)
     store_tile(d_x, D, row, rows, column, D, total)
 
 
@@ -186,14 +198,14 @@ def _backward_launcher(
 ) -> HeadGradients:
     (rows, width), (core, inputs) = x_before.shape, grouped.shape
     result = HeadGradients(torch.empty_like(before), torch.empty_like(x_before))
-    tile = tile_for("chained", rows, d_theta.dtype, width, core)
-    reach = cdiv(tile.BN, inputs) * core * inputs // width
+    tile = tile_for("chained_backward", rows, d_theta.dtype, width, core)
+    reach = cdiv(tile["BN"], inputs) * core * inputs // width
     launch(
         _score_heads_backward,
         grid_for(tile, rows, width),
         *(d_theta, grouped, score, before, x_before, *result),
-        *(rows, width, core, inputs, cut(tile.BK, reach)),
-        **tile._asdict(),
+        *(rows, width, core, inputs, cut(tile["BK"], reach)),
+        **tile,
     )
     return result
 

@@ -14,22 +14,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from carnet.kernels.cycle import wrapped
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, jit, kernel, tl
+from carnet.kernels.language import jit, kernel, tl
 from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments
 from carnet.kernels.product import (
     gelu,
     gelu_slope,
     grid_for,
     lanes,
-    load_tile,
     load_vector,
     locate,
     multiply,
+    reads_early,
+    rounded,
     store_tile,
     strided,
 )
 from carnet.kernels.tiles import cut, tile_for
+
+MOST_REPEATS = 32  # of a sample's row inside a product. With more, it gets a launch of its own
 
 
 class Term(NamedTuple):
@@ -45,10 +49,14 @@ class Term(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Row m gains `table[rows[m]]`, or `table[m]` without `rows`."""
+    """Row m gains `table[m]`.
+
+    With `blocks` [B], the table is made of blocks with a row for each channel. Sample b gains block
+    `blocks[b]`, which may be any integer and wraps around.
+    """
 
     table: Tensor
-    rows: Tensor | None = None
+    blocks: Tensor | None = None
 
 
 class Activation(NamedTuple):
@@ -78,6 +86,13 @@ def _add_term(total: Tensor, term: Term) -> None:
         total.view(len(x), -1, len(weight)).add_((x @ weight.T)[:, None])
 
 
+def _looked_up(add: Lookup, rows: int) -> Tensor:
+    if add.blocks is None:
+        return add.table.clone()
+    by_block = add.table.unflatten(0, (-1, rows // len(add.blocks)))
+    return by_block.index_select(0, add.blocks % len(by_block)).flatten(0, 1)
+
+
 def _twin(
     x: Tensor,
     weight: Tensor,
@@ -99,7 +114,7 @@ def _twin(
     if add is None:
         total = F.linear(x, weight, None if bias is None else bias.to(x.dtype)).to(dtype or x.dtype)
     else:
-        total = add.table.clone() if add.rows is None else add.table.index_select(0, add.rows)
+        total = _looked_up(add, len(x))
         _add_term(total if bias is None else total.add_(bias), Term(x, weight))
     for term in terms:
         _add_term(total, term)
@@ -120,24 +135,49 @@ def rows_of(
 
 
 @jit
-def activate(
+def _by_sample(
+    biases: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    each: tl.tensor,
+    column: tl.tensor,
+    N: tl.constexpr,
     total: tl.tensor,
-    before: tl.tensor,
+) -> tl.tensor:
+    """Add to the rows of each sample its own row of `biases`. A tile has few samples."""
+    top = tl.program_id(0) // ((N + column.shape[0] - 1) // column.shape[0]) * row.shape[0]
+    for sample in range(top // each, tl.cdiv(tl.minimum(top + row.shape[0], rows), each)):
+        own = (row >= sample * each) & (row < sample * each + each)
+        bias = load_vector(biases + tl.cast(sample, tl.int64) * N, column, N)
+        total = tl.where(own[:, None], total + bias, total)
+    return total
+
+
+@jit
+def _operands(
+    bias: tl.tensor,
+    table: tl.tensor,
+    blocks: tl.tensor,
     slope_at: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
+    each: tl.tensor,
+    size: tl.tensor,
     column: tl.tensor,
     N: tl.constexpr,
-    GELU: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
+    """The tiles that the epilogue reads, as they are stored."""
+    vector, added, at = 0.0, 0.0, 0.0
+    if bias is not None:
+        vector = tl.load(bias + column, column < N, 0.0)
+    if table is not None:
+        source = row
+        if blocks is not None:
+            source = wrapped(tl.load(blocks + row // each, row < rows, 0), size) * each + row % each
+        added = strided((table + source.to(tl.int64) * N, row < rows, 1), column, N)
     if slope_at is not None:
-        total *= gelu_slope(load_tile(slope_at, N, row, rows, column, N), DTYPE)
-    if before is not None:
-        store_tile(before, N, row, rows, column, N, total)
-    if GELU:
-        total = gelu(total, DTYPE)
-    return total
+        at = strided(lanes(slope_at, row, rows, N, 1), column, N)
+    return vector, added, at
 
 
 @kernel
@@ -146,13 +186,15 @@ def _linear(
     weights: tl.tuple,
     indices: tl.tuple,
     bias: tl.tensor,
+    biases: tl.tensor,
     table: tl.tensor,
-    index: tl.tensor,
+    blocks: tl.tensor,
     slope_at: tl.tensor,
     out: tl.tensor,
     before: tl.tensor,
     rows: tl.tensor,
     each: tl.tensor,
+    size: tl.tensor,
     channels: tl.tensor,
     state: tl.tensor,
     site: tl.tensor,
@@ -167,13 +209,15 @@ def _linear(
     K_STRIDES: tl.constexpr,
     BY_SAMPLE: tl.constexpr,
     GELU: tl.constexpr,
+    EARLY: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     DTYPE: tl.constexpr = xs[0].dtype.element_ty
     row, column = locate(N, BM, BN)
+    if EARLY:
+        loaded = _operands(bias, table, blocks, slope_at, row, rows, each, size, column, N)
     total = tl.zeros((BM, BN), tl.float32)
     for i in tl.static_range(len(xs)):
         if BY_SAMPLE[i]:
@@ -182,11 +226,22 @@ def _linear(
             left = rows_of(xs[i], indices[i], row, rows, KS[i])
         right = lanes(weights[i], column, N, N_STRIDES[i], K_STRIDES[i])
         total = multiply(total, left, strided, right, 0, KS[i], BKS[i], DTYPE)
+    if biases is not None:
+        total = _by_sample(biases, row, rows, each, column, N, total)
+    if not EARLY:
+        loaded = _operands(bias, table, blocks, slope_at, row, rows, each, size, column, N)
     if bias is not None:
-        total += load_vector(bias, column, N)
+        total += loaded[0][None, :]
+    if table is not None or slope_at is not None or before is not None:
+        total = rounded(total, out.dtype.element_ty)
     if table is not None:
-        total += strided(rows_of(table, index, row, rows, N), column, N).to(tl.float32)
-    total = activate(total, before, slope_at, row, rows, column, N, GELU, DTYPE)
+        total += loaded[1].to(tl.float32)
+    if slope_at is not None:
+        total *= gelu_slope(loaded[2].to(tl.float32), DTYPE)
+    if before is not None:
+        store_tile(before, N, row, rows, column, N, total)
+    if GELU:
+        total = gelu(total, DTYPE)
     total = drop(
         total, row, column, channels, state, site, first_sample, first_channel, THRESHOLD, BOOST
     )
@@ -206,29 +261,39 @@ def _launcher(
     dropout: Dropout | None = None,
     dtype: torch.dtype | None = None,
 ) -> Activation:
-    rows, width = len(x), len(weight)
+    rows, width = x.shape[0], weight.shape[0]
     out = x.new_empty(rows, width, dtype=dtype)
     result = Activation(out, torch.empty_like(out) if keep else None)
-    xs, weights, indices = zip(Term(x, weight), *terms, strict=True)
+    table, blocks = add or (None, None)
+    each = 1 if blocks is None else rows // blocks.shape[0]
+    products: list[tuple] = [(x, weight, None, False)]
+    biases = None
+    for term in terms:
+        repeats = 1 if term.rows is not None else rows // term.x.shape[0]
+        each = max(each, repeats)
+        if repeats > MOST_REPEATS and biases is None:  # or all programs would wait for one line
+            bias, biases = None, _launcher(term.x, term.weight, bias, dtype=torch.float32).out
+        else:
+            products.append((*term, repeats > 1))
+    xs, weights, indices, by_sample = zip(*products, strict=True)
     depths = tuple(w.shape[1] for w in weights)
-    repeats = [1 if i is not None else rows // len(t) for t, i in zip(xs, indices, strict=True)]
-    kind = "product" if slope_at is None and add is None and not terms else "backward"
-    tile = tile_for(kind, rows, x.dtype, width, max(depths))
+    tile = tile_for("product" if slope_at is None else "sloped", rows, x.dtype, width, max(depths))
     launch(
         _linear,
         grid_for(tile, rows, width),
-        *(xs, weights, indices, bias, *(add or (None, None)), slope_at, *result, rows),
-        each=max(repeats),
+        *(xs, weights, indices, bias, biases, table, blocks, slope_at, *result, rows, each),
+        size=None if table is None else table.shape[0] // each,
         channels=dropout.channels if dropout else None,
         **dropout_arguments(dropout),
         N=width,
         KS=depths,
-        BKS=tuple(cut(tile.BK, depth) for depth in depths),
+        BKS=tuple(cut(tile["BK"], depth) for depth in depths),
         N_STRIDES=tuple(w.stride(0) for w in weights),
         K_STRIDES=tuple(w.stride(1) for w in weights),
-        BY_SAMPLE=tuple(n > 1 for n in repeats),
+        BY_SAMPLE=by_sample,
         GELU=gelu,
-        **tile._asdict(),
+        EARLY=reads_early(tile),
+        **tile,
     )
     return result
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch, precise
 from carnet.kernels.fold import Affine
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
+from carnet.kernels.language import cdiv, jit, kernel, tl
 from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments
 from carnet.kernels.product import (
     gelu,
@@ -19,10 +19,13 @@ from carnet.kernels.product import (
     load_tile,
     load_vector,
     locate,
+    reads_early,
+    rounded,
     store_tile,
+    strided,
     weighted,
 )
-from carnet.kernels.tiles import PROGRAMS, row_tile, size_class, tile_for
+from carnet.kernels.tiles import WARPS, row_tile, tile_for, warps_across
 
 EPSILON = 1e-5  # of LayerNorm and of instance norm
 
@@ -82,15 +85,29 @@ def _normalise(
     N: tl.constexpr,
     EPSILON: tl.constexpr,
 ) -> None:
+    gains, shifts = tl.load(gain + column, column < N, 0), tl.load(shift + column, column < N, 0)
     mean = tl.sum(x, 1) / N
     x = tl.where((column < N)[None, :], x - mean[:, None], 0.0)
     scale = 1 / tl.sqrt_rn(tl.sum(x * x, 1) / N + EPSILON)
-    x = x * scale[:, None] * load_vector(gain, column, N) + load_vector(shift, column, N)
+    x = x * scale[:, None] * gains[None, :] + shifts[None, :]
     store_tile(out, N, row, rows, column, N, x)
     if active is not None:
         store_tile(active, N, row, rows, column, N, gelu(x, active.dtype.element_ty))
     if statistics is not None:
         store_statistics(statistics, row, rows, mean, scale)
+
+
+@jit
+def _operands(
+    bias: tl.tensor,
+    residual: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    N: tl.constexpr,
+) -> tl.tuple:
+    added = strided(lanes(residual, row, rows, N, 1), column, N)
+    return tl.load(bias + column, column < N, 0.0), added
 
 
 @kernel
@@ -115,19 +132,23 @@ def _residual(
     BOOST: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    EARLY: tl.constexpr,
     EPSILON: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     row, column = locate(N, BM, BN)
+    if EARLY:
+        loaded = _operands(bias, residual, row, rows, column, N)
     total = weighted(lanes(x, row, rows, K, 1), lanes(weight, column, N, K, 1), K, BK)
-    total += load_vector(bias, column, N)
+    if not EARLY:
+        loaded = _operands(bias, residual, row, rows, column, N)
+    total = rounded(total + loaded[0][None, :], out.dtype.element_ty)
     total = drop(
         total, row, column, channels, state, site, first_sample, first_channel, THRESHOLD, BOOST
     )
-    total += load_tile(residual, N, row, rows, column, N)
+    total += loaded[1].to(tl.float32)
     if summed is not None:
         store_tile(summed, N, row, rows, column, N, total)
     if BN >= N:
@@ -148,7 +169,6 @@ def _layer_norm(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    begin()
     row, column = locate(N, BM, BN)
     x = load_tile(summed, N, row, rows, column, N)
     _normalise(x, gain, shift, out, active, statistics, row, rows, column, N, EPSILON)
@@ -164,11 +184,10 @@ def _launcher(
     activate: bool,
 ) -> Normed:
     rows, (width, depth) = len(x), last.weight.shape
-    # LayerNorm joins the product where a tile of whole rows is fast: narrow rows, and many of them.
     tile = tile_for("whole_rows", rows, x.dtype, width, depth)
-    if width > tile.BN or size_class(rows) == 0:
+    if width > tile["BN"]:
         tile = tile_for("product", rows, x.dtype, width, depth)
-    apart = width > tile.BN
+    apart = width > tile["BN"]
     out = torch.empty_like(residual)
     active = torch.empty_like(residual) if activate else None
     summed = torch.empty_like(residual) if keep or apart else None
@@ -183,7 +202,8 @@ def _launcher(
         N=width,
         K=depth,
         EPSILON=EPSILON,
-        **tile._asdict(),
+        EARLY=reads_early(tile),
+        **tile,
     )
     if apart:
         whole = row_tile(rows, width)
@@ -237,11 +257,10 @@ def _norm_backward(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    begin()
     column = tl.arange(0, BN)
     gains = load_vector(gain, column, N)
     gain_sum, shift_sum = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-    for first in range(tl.program_id(0) * BM, rows, tl.num_programs(0) * BM):
+    for first in tl.range(tl.program_id(0) * BM, rows, tl.num_programs(0) * BM, num_stages=3):
         row = first + tl.arange(0, BM)
         mean, scale = load_statistics(statistics, row, rows)
         unit = (load_tile(summed, N, row, rows, column, N) - mean) * scale
@@ -264,8 +283,10 @@ def _backward_launcher(
     d_out: Tensor, summed: Tensor, statistics: Tensor, norm: Affine, dropout: Dropout | None
 ) -> NormGradients:
     rows, width = d_out.shape
-    tile = row_tile(rows, width) | {"num_warps": 8}
-    parts = min(cdiv(rows, tile["BM"]), PROGRAMS)
+    tile = row_tile(rows, width)
+    warps = warps_across(tile["BN"])
+    tile |= {"BM": max(1, 512 * warps // tile["BN"]), "num_warps": warps}
+    parts = min(cdiv(rows, tile["BM"]), WARPS // warps)
     d_sum = torch.empty_like(d_out)
     result = NormGradients(
         d_sum,

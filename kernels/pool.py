@@ -58,8 +58,7 @@ def expect_backward_extension(d_core: Tensor, theta: Tensor, core: Tensor, score
     """`expect_backward` in CUDA."""
     batch, channels, features = theta.shape
     _check_sizes(batch, channels, features, d_core, core, score)
-    if core.itemsize < 4:
-        core = _unrounded(core, score, *expect_extension(theta.float()))
+    d_core, core = _unrounded(d_core, theta, core, score)
     d_theta = theta.new_empty(theta.shape)
     inputs = [x.contiguous() for x in (d_core.to(theta.dtype), theta, core.float(), score.float())]
     extension.launch("expect_backward", theta, channels, *inputs, d_theta)
@@ -100,19 +99,23 @@ def sample_backward_twin(d_core: Tensor, picks: Tensor, channels: int) -> Tensor
 def expect_backward_twin(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> Tensor:
     """Return d_theta [B, C, k] = d_core * softmax(theta) * (1 + theta - core)."""
     wide = theta.to(score.dtype)
-    if core.itemsize < 4:
-        core = _unrounded(core, score, *expect_twin(wide))
+    d_core, core = _unrounded(d_core, wide, core, score)
     d_theta = (wide - score[:, None]).exp_().mul_(d_core[:, None])
     return d_theta.mul_((wide - core[:, None]).add_(1)).to(theta.dtype).contiguous()
 
 
-def _unrounded(core: Tensor, score: Tensor, own_core: Tensor, own_score: Tensor) -> Tensor:
-    """Undo the rounding of a half-precision `core`, which would swamp `1 + theta - core`.
+def _unrounded(d_core: Tensor, theta: Tensor, core: Tensor, score: Tensor) -> tuple[Tensor, Tensor]:
+    """`d_core` and `core`, mended for the rounding of the forward pass's results.
 
-    `own_core` and `own_score` are `expect` again in fp32. Where the scores differ, theta is a
-    shard of the channels that made `core`, and `core` stands.
+    That of `score` scales a whole softmax, and that of a half-precision `core` would swamp
+    `1 + theta - core`. Where the softmax does not sum to 1, theta is a shard, and both stand.
     """
-    return own_core.where(own_score.isclose(score, rtol=1e-6, atol=1e-6), core)
+    weights = (theta.to(score.dtype) - score[:, None]).exp_()
+    mass = weights.sum(1)
+    whole = (mass - 1).abs() <= 8 * torch.finfo(score.dtype).eps * (1 + score.abs())
+    if core.itemsize < 4:
+        core = (weights.mul_(theta).sum(1) / mass).where(whole, core)
+    return (d_core / mass).where(whole, d_core), core
 
 
 def _first_maximum(keys: Tensor) -> tuple[Tensor, Tensor]:

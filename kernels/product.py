@@ -7,12 +7,16 @@ their [lanes, depth] slice, with zeros outside the operand.
 from __future__ import annotations
 
 from carnet.kernels.language import cdiv, jit, tl
-from carnet.kernels.tiles import Tile
 
 
-def grid_for(tile: Tile, rows: int, width: int) -> tuple[int]:
+def grid_for(tile: dict[str, int], rows: int, width: int) -> tuple[int]:
     """The grid that `locate` reads."""
-    return (cdiv(rows, tile.BM) * cdiv(width, tile.BN),)
+    return (cdiv(rows, tile["BM"]) * cdiv(width, tile["BN"]),)
+
+
+def reads_early(tile: dict[str, int]) -> bool:
+    """Whether there are registers to load an epilogue's operands while the product runs."""
+    return tile["BM"] * tile["BN"] <= 32 * 32 * tile["num_warps"]
 
 
 @jit
@@ -114,6 +118,16 @@ def store_tile(
 ) -> None:
     at = base + row.to(tl.int64)[:, None] * stride + column[None, :]
     tl.store(at, tile.to(base.dtype.element_ty), (row < rows)[:, None] & (column < N)[None, :])
+
+
+@jit
+def rounded(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The fp32 `tile` of a product as DTYPE holds it, which is also what the twins go on with.
+
+    Triton then moves the tile out of the product's layout once, at half the size, and not each
+    operand of the epilogue into it.
+    """
+    return tile.to(DTYPE).to(tl.float32)
 
 
 @jit

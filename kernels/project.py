@@ -10,7 +10,7 @@ from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch, precise
 from carnet.kernels.fold import Affine
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
+from carnet.kernels.language import cdiv, jit, kernel, tl
 from carnet.kernels.norm import load_statistics
 from carnet.kernels.product import (
     grid_for,
@@ -71,7 +71,6 @@ def _project(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     row, step = locate(H, BM, BN)
     y = _forecast_tile(x, weight, bias, statistics, row, rows, step, H, K, BK)
     store_transposed(out, row, rows, channels, step, H, y)
@@ -80,11 +79,9 @@ def _project(
 def _launcher(x: Tensor, head: Affine, statistics: Tensor | None, channels: int) -> Tensor:
     rows, (horizon, depth) = len(x), head.weight.shape
     out = x.new_empty(rows // channels, horizon, channels, dtype=torch.float32)
-    tile = tile_for("product", rows, x.dtype, horizon, depth)
+    tile = tile_for("projection", rows, x.dtype, horizon, depth)
     grid = grid_for(tile, rows, horizon)
-    launch(
-        _project, grid, x, *head, statistics, out, rows, channels, horizon, depth, **tile._asdict()
-    )
+    launch(_project, grid, x, *head, statistics, out, rows, channels, horizon, depth, **tile)
     return out
 
 
@@ -146,13 +143,12 @@ def _project_errors(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
     row, step = locate(H, BM, BN)
-    y = _forecast_tile(x, weight, bias, statistics, row, rows, step, H, K, BK)
     truth = window_rows(
         row, values, samples, rows, channels, sample_stride, step_stride, channel_stride
     )
     target = transposed(truth, step, H)
+    y = _forecast_tile(x, weight, bias, statistics, row, rows, step, H, K, BK)
     scored = (target == target) & (row < rows)[:, None] & (step < H)[None, :]
     error = tl.where(scored, y - target, 0.0)
     own = sums + 3 * tl.program_id(0)
@@ -170,8 +166,7 @@ def _errors_launcher(
     x: Tensor, head: Affine, statistics: Tensor | None, truth: Window, slope: Slope | None
 ) -> Errors:
     rows, (horizon, depth) = len(x), head.weight.shape
-    tile = tile_for("product", rows, x.dtype, horizon, depth)
-    tile = tile._replace(BM=min(tile.BM, 64))  # the target's tile shares the registers
+    tile = tile_for("projection", rows, x.dtype, horizon, depth)
     grid = grid_for(tile, rows, horizon)
     result = Errors(
         x.new_empty(*grid, 3, dtype=torch.float32), x.new_empty(rows, horizon) if slope else None
@@ -183,7 +178,7 @@ def _errors_launcher(
         **truth.arguments(),
         H=horizon,
         K=depth,
-        **tile._asdict(),
+        **tile,
     )
     return result
 
@@ -212,7 +207,6 @@ def _project_backward(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    begin()
     row, step = locate(H, BM, BN)
     d_out = window_rows(
         row, values, samples, rows, channels, sample_stride, step_stride, channel_stride
@@ -225,7 +219,7 @@ def _project_backward(
 
 def _backward_launcher(x: Tensor, statistics: Tensor | None, d_out: Tensor) -> Tensor:
     rows, horizon = len(x), d_out.shape[1]
-    gradient, tile = x.new_empty(rows, horizon), row_tile(rows, 32)
+    gradient, tile = x.new_empty(rows, horizon), row_tile(rows, horizon, 32)
     grid = (cdiv(rows, tile["BM"]) * cdiv(horizon, tile["BN"]),)
     launch(
         _project_backward,

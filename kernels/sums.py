@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from carnet.kernels.dispatch import launch
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
+from carnet.kernels.dispatch import Operation, launch
+from carnet.kernels.language import cdiv, jit, kernel, tl
 from carnet.kernels.product import chosen, lanes, strided
 
 
@@ -45,26 +46,14 @@ def unspecialised(counts: Iterable[int]) -> tuple[int, ...]:
     return tuple(2 * count + 1 for count in counts)
 
 
-def partial_arguments(partials: Sequence[Partial], first: int, cells: int) -> dict[str, Any]:
-    """What `finish_partial` takes, for programs from `first` on that sum so many `cells` each.
-
-    The last of SUM_FIRSTS is where the programs end.
-    """
-    outs = tuple(out for _, out in partials)
-    return {
-        "parts": tuple(parts for parts, _ in partials),
-        "counts": unspecialised(len(parts) for parts, _ in partials),
-        "outs": outs,
-        "SIZES": tuple(out.numel() for out in outs),
-        "WIDTHS": tuple(out.shape[-1] for out in outs),
-        "STRIDES": tuple(out.stride(0) if out.ndim > 1 else 0 for out in outs),
-        "SUM_FIRSTS": tuple(accumulate((cdiv(o.numel(), cells) for o in outs), initial=first)),
-        "CELLS": cells,
-    }
+def _twin(like: Tensor, partials: Sequence[Partial], many: bool) -> None:
+    """Finish `partials` of a pass in the dtype of `like`. They have `many` parts, or are large."""
+    for parts, out in partials:
+        torch.sum(parts, 0, out=out)
 
 
-@jit
-def finish_partial(
+@kernel
+def _add_partials(
     parts: tl.tuple,
     counts: tl.tuple,
     outs: tl.tuple,
@@ -83,22 +72,21 @@ def finish_partial(
     tl.store(at, total, cell < size)
 
 
-@kernel
-def _add_partials(
-    parts: tl.tuple,
-    counts: tl.tuple,
-    outs: tl.tuple,
-    SIZES: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    STRIDES: tl.constexpr,
-    SUM_FIRSTS: tl.constexpr,
-    CELLS: tl.constexpr,
-) -> None:
-    begin()
-    finish_partial(parts, counts, outs, SIZES, WIDTHS, STRIDES, SUM_FIRSTS, CELLS, 2)
+def _launcher(like: Tensor, partials: Sequence[Partial], many: bool) -> None:
+    cells, together = (16, 256) if many else (1024, 2)
+    parts, outs = zip(*partials, strict=True)
+    *firsts, end = accumulate((cdiv(out.numel(), cells) for out in outs), initial=0)
+    launch(
+        _add_partials,
+        (end,),
+        *(parts, unspecialised(map(len, parts)), outs),
+        SIZES=tuple(out.numel() for out in outs),
+        WIDTHS=tuple(out.shape[-1] for out in outs),
+        STRIDES=tuple(out.stride(0) if out.ndim > 1 else 0 for out in outs),
+        FIRSTS=tuple(firsts),
+        CELLS=cells,
+        BK=together,
+    )
 
 
-def add_partials(partials: Sequence[Partial]) -> None:
-    """Finish `partials`, which are large and have few parts, in one launch."""
-    arguments = partial_arguments(partials, 0, 2048)
-    launch(_add_partials, arguments["SUM_FIRSTS"][-1:], **arguments)
+add_partials = Operation(_launcher, _twin)

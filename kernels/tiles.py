@@ -1,7 +1,7 @@
-"""Tile sizes: one table, looked up by the kind of kernel and the number of rows.
+"""Tile sizes: one table, looked up by the kind of kernel and the size of its result.
 
 Nothing is tuned at run time. Every entry fits the 99 KiB of shared memory that Ada and consumer
-Blackwell cards allow; tests/parity/compiled.py holds the table to that.
+Blackwell cards allow; tests/test_compilation.py holds the table to that.
 """
 
 from typing import NamedTuple
@@ -19,42 +19,64 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-# The most rows of each class. Shapes within one class share their compiled kernels.
-CLASSES = (1024, 8192, 2**30)
+MOST_ROWS = 2**30 - 1
+
+# The cells of a result, rows × width, below which each class ends. Shapes within one class share
+# their compiled kernels. The third and fourth end where an H100 stops holding all tiles at once.
+CLASSES = (2**17, 2**19, 396 * 64 * 64, 396 * 64 * 128, 2**62)
+
+
+def _row(*tiles: tuple) -> tuple[Tile, ...]:
+    """A tile for each class. The last that is given serves the rest."""
+    return tuple(Tile(*tile) for tile in tiles + tiles[-1:] * (len(CLASSES) - len(tiles)))
+
+
+_SMALLER = (16, 32, 256, 4, 3), (64, 32, 128, 4, 4), (64, 64, 64, 4, 4), (64, 128, 64, 4, 3)
 
 TABLE = {
-    "product": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(128, 128, 64, 8, 3)),
-    # An operand gathered element by element is staged in fp32, and T = 96 is three steps of 32.
-    "gathering": (Tile(16, 32, 32, 4, 3), Tile(64, 128, 32, 4, 3), Tile(64, 128, 32, 4, 3)),
+    "product": _row(*_SMALLER, (128, 128, 64, 8, 3)),
+    # GELU's derivative takes more registers than two blocks of eight warps have.
+    "sloped": _row(*_SMALLER),
+    # The forecast is transposed cell by cell, which takes many registers.
+    "projection": _row((16, 32, 128, 4, 3), (64, 32, 64, 4, 4)),
     # Two products in a row. BK is also the width of the tile between them.
-    "chained": (Tile(16, 64, 128, 4, 2), Tile(64, 128, 64, 4, 2), Tile(64, 128, 64, 4, 3)),
-    # A sum of products, or an epilogue that holds a second tile, leaves room for less.
-    "backward": (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
-    "whole_rows": (Tile(16, 256, 64, 4, 3), Tile(64, 256, 64, 8, 3), Tile(64, 256, 64, 8, 3)),
-    "weight_gradient": (Tile(64, 64, 64, 4, 3), Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3)),
+    "chained": _row((16, 128, 128, 8, 2), (16, 128, 128, 4, 2), (64, 128, 64, 4, 3)),
+    "chained_backward": _row((16, 32, 256, 8, 2), (16, 64, 128, 4, 2), (64, 64, 64, 4, 3)),
+    # LayerNorm joins the product where the tile holds whole rows.
+    "whole_rows": _row(
+        (16, 128, 64, 4, 3),
+        (16, 128, 64, 4, 3),
+        (64, 256, 64, 8, 3),
+        (64, 256, 64, 8, 3),
+        (128, 256, 64, 8, 3),
+    ),
+    "fold": _row((16, 32, 256, 4, 2), (64, 64, 128, 4, 2)),
+    "weight_gradient": _row(
+        (64, 64, 64, 4, 3), (64, 64, 64, 4, 3), (128, 128, 64, 4, 3), (128, 256, 64, 8, 3)
+    ),
     # True fp32 runs without tensor cores, whatever the kind.
-    "fp32": (Tile(16, 32, 32, 4, 2), Tile(64, 64, 16, 4, 3), Tile(64, 64, 16, 4, 3)),
+    "fp32": _row((16, 16, 64, 4, 3), (32, 32, 32, 4, 3), (64, 64, 16, 4, 3)),
 }
 
-# Elements that one program holds at a time in the kernels without a product.
-ELEMENTS = (1024, 4096, 4096)
+# Cells that one program holds at a time in the kernels without a product.
+ELEMENTS = (1024, 1024, 2048, 2048, 4096)
 
-# A reduction over rows is split until it has about this many programs. It is a constant, not the
-# card's count of multiprocessors, so that the order of sums is the same on every card.
-PROGRAMS = 264
-
-
-def size_class(rows: int) -> int:
-    for index, most in enumerate(CLASSES):
-        if rows < most:
-            return index
-    raise ValueError(f"batch × channels is {rows:,}, and the limit is {CLASSES[-1] - 1:,}.")
+# A sum over rows is split until it has about this many programs, or programs of one warp. They are
+# constants, not read from the card, so that the order of sums is the same on every card.
+PROGRAMS, WARPS = 132, 1024
 
 
-def tile_for(kind: str, rows: int, dtype: torch.dtype, width: int, depth: int) -> Tile:
-    """The tile for a [rows, depth] × [depth, width] product, cut down to a narrow one."""
-    tile = TABLE["fp32" if dtype == torch.float32 else kind][size_class(rows)]
-    return tile._replace(BN=cut(tile.BN, width), BK=cut(tile.BK, depth))
+def size_class(rows: int, width: int) -> int:
+    if rows > MOST_ROWS:
+        raise ValueError(f"batch × channels is {rows:,}, and the limit is {MOST_ROWS:,}.")
+    cells = rows * width
+    return next(index for index, most in enumerate(CLASSES) if cells < most)
+
+
+def tile_for(kind: str, rows: int, dtype: torch.dtype, width: int, depth: int) -> dict[str, int]:
+    """The launch options of a [rows, depth] × [depth, width] product, cut down to a narrow one."""
+    tile = TABLE["fp32" if dtype == torch.float32 else kind][size_class(rows, width)]
+    return tile._asdict() | {"BN": cut(tile.BN, width), "BK": cut(tile.BK, depth)}
 
 
 def cut(most: int, size: int) -> int:
@@ -62,7 +84,16 @@ def cut(most: int, size: int) -> int:
     return min(most, max(16, power_of_two(size)))
 
 
-def row_tile(rows: int, width: int) -> dict[str, int]:
-    """The tile of a kernel that holds whole rows and has no product."""
-    columns = power_of_two(width)
-    return {"BM": max(1, ELEMENTS[size_class(rows)] // columns), "BN": columns, "num_warps": 4}
+def row_tile(rows: int, width: int, most_columns: int = 2**30) -> dict[str, int]:
+    """The launch options of a kernel with no product, which holds whole rows if it may."""
+    size, columns = size_class(rows, width), min(most_columns, power_of_two(width))
+    return {"BM": max(1, ELEMENTS[size] // columns), "BN": columns, "num_warps": 4}
+
+
+def warps_across(columns: int) -> int:
+    """So few warps that each takes its own columns of a tile.
+
+    Triton sums over rows that lie in different warps through shared memory, with bank conflicts
+    that cost several microseconds.
+    """
+    return max(1, min(8, columns // 256))

@@ -14,17 +14,10 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.dispatch import Operation, launch
-from carnet.kernels.language import begin, cdiv, jit, kernel, tl
-from carnet.kernels.product import chosen, lanes, multiply, strided
-from carnet.kernels.sums import (
-    Partial,
-    add_partials,
-    finish_partial,
-    partial_arguments,
-    share_of,
-    unspecialised,
-)
-from carnet.kernels.tiles import PROGRAMS, size_class, tile_for
+from carnet.kernels.language import cdiv, kernel, tl
+from carnet.kernels.product import add_product, chosen, lanes, multiply, strided
+from carnet.kernels.sums import Partial, add_partials, share_of, unspecialised
+from carnet.kernels.tiles import PROGRAMS, tile_for
 
 
 class WeightGradient(NamedTuple):
@@ -40,8 +33,8 @@ class WeightGradient(NamedTuple):
     bias: Tensor | None = None
 
 
-def _twin(like: Tensor, jobs: Sequence[WeightGradient], partials: Sequence[Partial]) -> None:
-    """Do `jobs`, whose operands have the dtype of `like`, and finish `partials` on the way."""
+def _twin(like: Tensor, jobs: Sequence[WeightGradient]) -> None:
+    """Do `jobs`, whose operands have the dtype of `like`, one of the pass's activations."""
     for d_out, x, weight, bias in jobs:
         if (heads := x.shape[1] // weight.shape[1]) > 1:
             d_heads, x_heads = (t.view(len(t), heads, -1).transpose(0, 1) for t in (d_out, x))
@@ -52,14 +45,6 @@ def _twin(like: Tensor, jobs: Sequence[WeightGradient], partials: Sequence[Parti
             weight.copy_(d_out.T @ x)
         if bias is not None:
             torch.sum(d_out, 0, dtype=bias.dtype, out=bias)
-    for parts, out in partials:
-        torch.sum(parts, 0, out=out)
-
-
-@jit
-def _ones(source: tl.tuple, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """One lane of ones. As a product, a bias's sum keeps pace with the weight's tiles."""
-    return tl.where((tl.arange(0, 16) == 0)[:, None] & (row < stop)[None, :], 1.0, 0.0)
 
 
 @kernel
@@ -69,80 +54,65 @@ def _weight_gradients(
     weights: tl.tuple,
     biases: tl.tuple,
     lengths: tl.tuple,
-    parts: tl.tuple,
-    counts: tl.tuple,
-    outs: tl.tuple,
     NS: tl.constexpr,
     KS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROW_STRIDES: tl.constexpr,
+    BIASED: tl.constexpr,
     FIRSTS: tl.constexpr,
-    BIAS_FIRSTS: tl.constexpr,
-    SIZES: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    STRIDES: tl.constexpr,
-    SUM_FIRSTS: tl.constexpr,
-    CELLS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    begin()
-    # The weights' tiles take longest and come first, then the biases', then the partial sums.
     DTYPE: tl.constexpr = d_outs[0].dtype.element_ty
-    program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    if program < BIAS_FIRSTS[0]:
-        N, K, inputs = chosen(NS, FIRSTS), chosen(KS, FIRSTS), chosen(INPUTS, FIRSTS)
-        tile, across, outputs = program - chosen(FIRSTS, FIRSTS), tl.cdiv(K, BN), N // (K // inputs)
-        top, edge = tile // across * BM, tile % across * BN
-        if (top // outputs * inputs < edge + BN) & (
-            edge < ((top + BM - 1) // outputs + 1) * inputs
-        ):
-            output, column = top + tl.arange(0, BM), edge + tl.arange(0, BN)
-            start, stop = share_of(chosen(lengths, FIRSTS) // 2, split, splits, BK)
-            left = lanes(chosen(d_outs, FIRSTS), output, N, 1, N)
-            right = lanes(chosen(xs, FIRSTS), column, K, 1, K)
-            total = tl.zeros((BM, BN), tl.float32)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    N, K, inputs = chosen(NS, FIRSTS), chosen(KS, FIRSTS), chosen(INPUTS, FIRSTS)
+    tile, across = tl.program_id(0) - chosen(FIRSTS, FIRSTS), tl.cdiv(K, BN)
+    top, edge, outputs = tile // across * BM, tile % across * BN, N // (K // inputs)
+    diagonal = top // outputs * inputs  # the first column that these rows have
+    if (diagonal < edge + BN) & (edge < ((top + BM - 1) // outputs + 1) * inputs):
+        output, column = top + tl.arange(0, BM), edge + tl.arange(0, BN)
+        start, stop = share_of(chosen(lengths, FIRSTS) // 2, split, splits, BK)
+        left = lanes(chosen(d_outs, FIRSTS), output, N, 1, N)
+        right = lanes(chosen(xs, FIRSTS), column, K, 1, K)
+        total = tl.zeros((BM, BN), tl.float32)
+        if (edge <= diagonal) & (chosen(BIASED, FIRSTS) == 1):
+            # As a product with ones, the bias's sum uses the operand that is already there.
+            ones, sums = tl.full((16, BK), 1.0, tl.float32), tl.zeros((BM, 16), tl.float32)
+            for first in range(start, stop, BK):
+                row = first + tl.arange(0, BK)
+                d_out = strided(left, row, stop)
+                total = add_product(total, d_out, strided(right, row, stop), DTYPE)
+                sums = add_product(sums, d_out, ones, DTYPE)
+            first_of_all = tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, sums, 0.0), 1)
+            tl.store(chosen(biases, FIRSTS) + split * N + output, first_of_all, output < N)
+        else:
             total = multiply(total, left, strided, right, start, stop, BK, DTYPE)
-            within = column[None, :] - (output // outputs * inputs)[:, None]
-            at = chosen(weights, FIRSTS) + split * N * inputs + output * chosen(ROW_STRIDES, FIRSTS)
-            inside = (output < N)[:, None] & (within >= 0) & (within < inputs)
-            tl.store(at[:, None] + within, total, inside)
-    elif program < SUM_FIRSTS[0]:
-        N = chosen(NS, BIAS_FIRSTS)
-        output = (program - chosen(BIAS_FIRSTS, BIAS_FIRSTS)) * BM + tl.arange(0, BM)
-        start, stop = share_of(chosen(lengths, BIAS_FIRSTS) // 2, split, splits, BK)
-        left = lanes(chosen(d_outs, BIAS_FIRSTS), output, N, 1, N)
-        sums = multiply(tl.zeros((BM, 16), tl.float32), left, _ones, (N,), start, stop, BK, DTYPE)
-        tl.store(chosen(biases, BIAS_FIRSTS) + split * N + output, tl.sum(sums, 1), output < N)
-    elif len(parts) > 0:  # noqa: SIM102 (one test is made by the compiler, one by the program)
-        if split == 0:
-            finish_partial(parts, counts, outs, SIZES, WIDTHS, STRIDES, SUM_FIRSTS, CELLS, 32)
+        within = column[None, :] - (output // outputs * inputs)[:, None]
+        at = chosen(weights, FIRSTS) + split * N * inputs + output * chosen(ROW_STRIDES, FIRSTS)
+        inside = (output < N)[:, None] & (within >= 0) & (within < inputs)
+        tl.store(at[:, None] + within, total, inside)
 
 
-def _splits(jobs: Sequence[WeightGradient], tiles: list[int], most_rows: int) -> int:
+def _splits(jobs: Sequence[WeightGradient], tiles: list[int]) -> int:
     """How many programs share a tile's rows. Each further one costs a copy of the gradients."""
     rows = len(jobs[0].x)
     work = sum(count * len(job.x) for job, count in zip(jobs, tiles, strict=True)) / rows
-    splits = 1 if size_class(most_rows) == 0 else min(int(PROGRAMS / 2 / work), rows // 256)
+    splits = min(int(PROGRAMS / work), rows // 512)
     if jobs[0].x.dtype == torch.float32:  # a longer sum would round off more than stock PyTorch
-        splits = max(splits, min(cdiv(rows, 4096), PROGRAMS))
+        splits = max(splits, min(cdiv(rows, 4096), 2 * PROGRAMS))
     return max(1, splits)
 
 
-def _launch_together(
-    jobs: Sequence[WeightGradient], partials: Sequence[Partial], most_rows: int
-) -> list[Partial]:
-    """Launch `jobs`, longest first, and `partials`. Returns the sums that are left to finish."""
+def _launch_together(like: Tensor, jobs: Sequence[WeightGradient]) -> list[Partial]:
+    """Launch `jobs`, longest first. Returns the sums that are left to finish."""
     d_outs, xs, weights, biases = zip(*jobs, strict=True)
     outputs, features = (tuple(t.shape[1] for t in each) for each in (d_outs, xs))
-    tile = tile_for("weight_gradient", most_rows, xs[0].dtype, max(features), 2**20)
-    down = [cdiv(n, tile.BM) for n in outputs]
-    tiles = [n * cdiv(k, tile.BN) for n, k in zip(down, features, strict=True)]
+    tile = tile_for("weight_gradient", len(like), like.dtype, like.shape[1], 2**20)
+    sizes = zip(outputs, features, strict=True)
+    tiles = [cdiv(n, tile["BM"]) * cdiv(k, tile["BN"]) for n, k in sizes]
     *firsts, end = accumulate(tiles, initial=0)
-    of_biases = (n * (bias is not None) for n, bias in zip(down, biases, strict=True))
-    *bias_firsts, end = accumulate(of_biases, initial=end)
-    sums, splits = partial_arguments(partials, end, 128), _splits(jobs, tiles, most_rows)
+    splits = _splits(jobs, tiles)
     left: list[Partial] = []
 
     def target(out: Tensor) -> Tensor:
@@ -154,7 +124,7 @@ def _launch_together(
     targets = tuple(map(target, weights))
     launch(
         _weight_gradients,
-        (sums["SUM_FIRSTS"][-1], splits),
+        (end, splits),
         *(d_outs, xs, targets),
         biases=tuple(w if b is None else target(b) for w, b in zip(targets, biases, strict=True)),
         lengths=unspecialised(map(len, xs)),
@@ -162,24 +132,20 @@ def _launch_together(
         KS=features,
         INPUTS=tuple(weight.shape[1] for weight in weights),
         ROW_STRIDES=tuple(weight.stride(-2) for weight in targets),
+        BIASED=tuple(int(bias is not None) for bias in biases),
         FIRSTS=tuple(firsts),
-        BIAS_FIRSTS=tuple(bias_firsts),
-        **sums,
-        **tile._asdict(),
+        **tile,
     )
     return left
 
 
-def _launcher(like: Tensor, jobs: Sequence[WeightGradient], partials: Sequence[Partial]) -> None:
+def _launcher(like: Tensor, jobs: Sequence[WeightGradient]) -> None:
     # One odd width would cost every job in its launch the wide loads.
     groups: dict[bool, list[WeightGradient]] = {}
     for job in sorted(jobs, key=lambda job: -len(job.x)):
         groups.setdefault(job.d_out.shape[1] % 16 + job.x.shape[1] % 16 > 0, []).append(job)
-    left = []
-    for number, group in enumerate(groups.values()):
-        left += _launch_together(group, () if number else partials, len(like))
-    if left:
-        add_partials(left)
+    if left := [part for group in groups.values() for part in _launch_together(like, group)]:
+        add_partials.launcher(like, left, False)
 
 
 weight_gradients = Operation(_launcher, _twin)

@@ -1,4 +1,8 @@
-"""Windows of a series as an operand. Kernels read them in place, so a batch is never built."""
+"""Windows of a series as an operand. Kernels read them in place, so a batch is never built.
+
+`tl.max_contiguous(offsets, 2)` tells Triton along which axis to lay neighbouring threads; its
+versions otherwise choose differently. It cannot widen a load while no alignment is known.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ import torch
 from torch import Tensor
 
 from carnet.kernels.language import jit, tl
+from carnet.kernels.product import strided
 
 
 class Window(NamedTuple):
@@ -64,15 +69,14 @@ def window_rows(
     sample = (row // channels).to(tl.int64)
     if samples is not None:
         sample = tl.load(samples + sample, row < rows, 0)
-    start = values + sample * sample_stride + (row % channels).to(tl.int64) * channel_stride
-    return start, row < rows, step_stride
+    start = sample * sample_stride + (row % channels).to(tl.int64) * channel_stride
+    return values + tl.max_contiguous(start, 2), row < rows, step_stride
 
 
 @jit
 def transposed(source: tl.tuple, step: tl.tensor, stop: tl.tensor) -> tl.tensor:
     """The fp32 loader for `window_rows`. Neighbouring threads read neighbouring channels."""
-    at = source[0][None, :] + (step.to(tl.int64) * source[2])[:, None]
-    return tl.trans(tl.load(at, (step < stop)[:, None] & source[1][None, :], 0.0)).to(tl.float32)
+    return strided((source[0], source[1], source[2]), step, stop).to(tl.float32)
 
 
 @jit
@@ -86,7 +90,6 @@ def store_transposed(
     tile: tl.tensor,
 ) -> None:
     """Write a [rows, steps] tile into contiguous `out` [B, STEPS, C]."""
-    start = (row // channels).to(tl.int64) * STEPS * channels + row % channels
-    at = out + start[None, :] + (step.to(tl.int64) * channels)[:, None]
-    live = (step < STEPS)[:, None] & (row < rows)[None, :]
-    tl.store(at, tl.trans(tile).to(out.dtype.element_ty), live)
+    start = tl.max_contiguous((row // channels).to(tl.int64) * STEPS * channels + row % channels, 2)
+    at = out + start[:, None] + (step.to(tl.int64) * channels)[None, :]
+    tl.store(at, tile.to(out.dtype.element_ty), (row < rows)[:, None] & (step < STEPS)[None, :])

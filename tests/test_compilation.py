@@ -4,7 +4,6 @@ The interpreter accepts code that the compiler rejects, and an oversized kernel 
 only at its launch. CARNET_OLDEST_TRITON names a folder with the oldest Triton that carnet allows.
 """
 
-import ast
 import json
 import os
 import subprocess
@@ -20,14 +19,14 @@ from carnet.kernels.checking.offline import Instruction
 from carnet.kernels.tiles import TABLE
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 120: 101_376}
-STEPS = ["few:step", "some:step", "many:step"]
+STEPS = ["few:step", "more:step", "some:step", "wide:step", "many:step", "most:step"]
 SCORING = ["some:score", "many:score", "few:predict", "some:predict"]
 AGAIN = ["few-again:step", "many-again:step"]
 # A kernel takes most of a second, so each plan keeps to what its compiler or card can get wrong.
 PLANS = {
     ("oldest", 90): [*STEPS, *SCORING],
     ("installed", 90): [*STEPS, *SCORING, *AGAIN],
-    ("installed", 89): ["many:step", "some:step", "fp32-many:step"],
+    ("installed", 89): [*STEPS, "fp32-many:step"],
     ("installed", 120): ["many:step"],
     ("oldest", 80): ["fp32-few:backward", "fp32-few:score"],
 }
@@ -68,28 +67,12 @@ def test_kernels_compile_fit_and_do_not_race(triton, arch):
         assert racing["hazards"], "the scan missed a kernel that has the hazard"
         assert waiting["wgmma"]
         assert not [k for k in [waiting, *ours] if k["hazards"]]
+        windows = [k for k in ours if k["kernel"] in ("_look_back", "_project", "_project_errors")]
+        assert windows and all(k["across channels"] for k in windows)
         assert not [k for k in ours if k["spilled"] and k["case"] in STEPS]
     if (triton, arch) == ("installed", 90):
         used = {tuple(k["tile"][:2]) for k in compiled}
         assert {tile[:2] for row in TABLE.values() for tile in row[1:]} <= used
-
-
-def test_with_dependent_launch_no_memory_is_touched_before_the_wait():
-    cases = ["waiting", "few:step"]
-    without_begin, *ours = compile_cases("oldest", 90, cases, CARNET_DEPENDENT_LAUNCH="1")
-    assert not without_begin["waits first"]
-    assert ours
-    assert not [k for k in ours if k["hazards"] or not k["waits first"]]
-
-
-def test_every_kernel_starts_with_begin():
-    firsts = {
-        ast.unparse(node.body[bool(ast.get_docstring(node))])
-        for path in (Path(__file__).parents[1] / "kernels").glob("*.py")
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.FunctionDef) and "kernel" in map(ast.unparse, node.decorator_list)
-    }
-    assert firsts == {"begin()"}
 
 
 def test_the_oldest_triton_interprets_bf16_too():

@@ -18,7 +18,7 @@ from carnet.model.precision import autocast, compute_dtype
 from carnet.model.predictor import Predictor
 from carnet.model.replay import Replayed
 from carnet.training.plan import Plan
-from carnet.training.scoring import Score, score
+from carnet.training.scoring import Score, Scorer
 from carnet.training.step import Step
 from carnet.training.trainer import seeded
 from carnet.training.windows import Windows
@@ -82,7 +82,7 @@ class Fused(Contender):
         return Replayed(torch.no_grad()(forecast), self.device)
 
     def scorers(self) -> list[Work]:
-        return [partial(score, [self.new_model()], self.series, precision=self.precision)]
+        return [Scorer([self.new_model()], self.series, precision=self.precision)]
 
 
 def _errors(model: Callable, series: Windows, origins: Tensor, lookback: int) -> Tensor:

@@ -119,7 +119,7 @@ def observed(observe: Callable[[dispatch.Operation, tuple, dict], None]) -> Iter
 def rehearsed(shape: Shape, task: str, start: Callable, start_cuda: Callable) -> Iterator[Work]:
     """A GPU's bf16 `task` on CPU tensors, whose Triton and CUDA launches are handed over unrun."""
     with (
-        patch.object(forward, "COPYING_DEVICES", ()),
+        patch.object(forward, "CPU_DEVICES", ()),
         patch.object(pool, "_on_extension", lambda _: True),
         patch.object(extension, "launch", start_cuda),
         dispatch.intercepted(start),

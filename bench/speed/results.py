@@ -32,8 +32,6 @@ class Results:
         card, threads = hardware(device), torch.get_num_threads()
         if device.type == "cpu":
             card += f", {threads} thread{'s' * (threads > 1)}"
-        if os.environ.get("CARNET_DEPENDENT_LAUNCH") == "1":
-            card += ", dependent launch"
         self.context = {
             "card": card,
             "torch": torch.__version__,

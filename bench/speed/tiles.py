@@ -1,6 +1,6 @@
 """`python -m bench.speed.tiles [KIND...]` prints better entries for TABLE in kernels/tiles.py.
 
-Each entry meets its neighbours, and all are judged by the whole bf16 training step on two shapes of
+Each entry meets its neighbours, and all are judged by the whole bf16 training step on the shapes of
 the entry's class. Enter the winners and run it again to go a step further.
 """
 
@@ -26,7 +26,7 @@ from carnet.kernels.tiles import TABLE, Tile, size_class
 
 SMALL_ARCH, SHARED = 89, 101_376  # Ada cards have the least shared memory, in bytes
 MARGIN = 0.99  # a neighbour must gain more than noise to unseat an entry
-JUDGES = ("ECL", "Solar", "Traffic", "Wide8k", "ETTh1", "Weather")
+JUDGES = ("ETTh1", "Weather", "ECL", "Solar", "PEMS03", "Traffic", "Wide8k")
 
 
 def neighbours(tile: Tile) -> list[Tile]:
@@ -116,7 +116,7 @@ def sweep(
     entries = TABLE[kind]
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
     judges = [
-        [shape for shape in shapes if size_class(shape.batch * shape.config.channels) == index]
+        [s for s in shapes if size_class(s.batch * s.config.channels, s.config.d_model) == index]
         for index in range(len(entries))
     ]
     jobs = [

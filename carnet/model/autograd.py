@@ -28,21 +28,23 @@ def _forward(
     """`operators.forward` for the `inputs` x, add, phase, state and then the parameters."""
     if graphs:
         return graphs(_answer, (settings,), inputs)[0], []
-    arguments = list(inputs[4:]), *inputs[:4], *settings
+    arguments: Any = list(inputs[4:]), *inputs[:4], *settings
     # Eager calls skip the operators, whose dispatch costs as much as a small layer.
     if shard is None and torch.compiler.is_compiling():
         y, *saved = operators.forward_operator(*arguments)
         return y, saved
-    return operators.forward(*arguments, shard or Shard())
+    arguments += (shard or Shard(),)
+    return operators.forward(*arguments)
 
 
 def _backward(
     settings: tuple, inputs: Sequence[Any], saved: list[Any], d_out: Tensor, shard: Shard | None
 ) -> list[Tensor]:
-    arguments = list(inputs[4:]), saved, d_out, *inputs[2:4], *settings
+    arguments: Any = list(inputs[4:]), saved, d_out, *inputs[2:4], *settings
     if shard is None and torch.compiler.is_compiling():
         return operators.backward_operator(*arguments)
-    return operators.backward(*arguments, shard or Shard())
+    arguments += (shard or Shard(),)
+    return operators.backward(*arguments)
 
 
 def _answer(settings: tuple, *inputs: Any) -> list[Tensor]:

@@ -14,7 +14,7 @@ from carnet.kernels.linear import Lookup, Term, linear
 from carnet.kernels.noise import Dropout
 from carnet.kernels.norm import norm_backward
 from carnet.kernels.streams import Aside
-from carnet.kernels.sums import Partial
+from carnet.kernels.sums import Partial, add_partials
 from carnet.kernels.weight_gradients import WeightGradient, weight_gradients
 from carnet.model.forward import CONTRACT, EXPAND, HALVES, LAYERS_A_LAUNCH, UPDATE, Pass
 from carnet.model.saved import Named
@@ -46,7 +46,7 @@ class Backward:
 
     def from_tokens(self, d_x: Tensor) -> Tensor:
         """From the last tokens' gradient [B·C, d] to the embedding's, before its dropout."""
-        at_once = self.run.copies or d_x.numel() >= HELD_CELLS
+        at_once = self.run.on_cpu or d_x.numel() >= HELD_CELLS
         for index in reversed(range(self.run.config.layers)):
             saved = self.run.saved.layers.pop()
             d_x = self._mixing(index, saved, self._feed_forward(index, saved, d_x))
@@ -148,13 +148,17 @@ class Backward:
 
     def _work_off(self, like: Tensor, last: bool) -> None:
         """Compute what has queued up."""
-        cycle = Aside(self.run.device, self._cycle, self.cycle_terms, self.d_z, last)
-        weight_gradients(like, self.jobs, self.partials)
+        queued = self.partials, self.cycle_terms, self.d_z
+        rest = Aside(self.run.device, self._norms_and_cycle, like, *queued, last)
+        weight_gradients(like, self.jobs)
         fold_backward(like, self.folds)
-        self.d_z = cycle.result()
+        self.d_z = rest.result()
         self.jobs, self.partials, self.folds, self.cycle_terms = [], [], [], []
 
-    def _cycle(self, terms: list[Term], d_z: Tensor | None, last: bool) -> Tensor:
+    def _norms_and_cycle(
+        self, like: Tensor, norms: list[Partial], terms: list[Term], d_z: Tensor | None, last: bool
+    ) -> Tensor:
+        add_partials(like, norms, True)
         add = None if d_z is None else Lookup(d_z)
         d_z = linear(terms[0].x, terms[0].weight, terms=terms[1:], add=add, dtype=self.wide).out
         if last:

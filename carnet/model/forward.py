@@ -29,7 +29,11 @@ from carnet.model.weights import LayerWeights, Weights, conditioning, redistribu
 POOL, UPDATE, EXPAND, CONTRACT = range(4)
 HALVES = {UPDATE: ("update", "update_norm"), CONTRACT: ("contract", "output_norm")}
 
-COPYING_DEVICES = ("cpu",)
+CPU_DEVICES = ("cpu",)
+# Only the k drawn rows of a sample have a gradient in the aggregation branch. From these many
+# channels for each of them, the backward pass takes just those rows, and a GPU computes their wide
+# stages again rather than write them for all rows.
+SPARSE_FROM, RECOMPUTED_FROM = 1.25, 8
 LAYERS_A_LAUNCH = 4  # whose tensors one kernel takes as arguments
 
 
@@ -124,12 +128,9 @@ class Pass:
 
     def __post_init__(self) -> None:
         self.device, self.channels = self.phase.device, self.weights.cycle.shape[1]
-        # Only the k drawn rows of a sample have a gradient in the aggregation branch. A GPU is
-        # short of bandwidth and computes its wide stages again for those rows. A CPU is short of
-        # arithmetic and copies them, which pays off sooner.
-        self.copies = self.device.type in COPYING_DEVICES
-        least = (1.25 if self.copies else 2) * self.config.d_core
-        self.sparse = self.keep and self.state is not None and self.channels >= least
+        self.on_cpu, ratio = self.device.type in CPU_DEVICES, self.channels / self.config.d_core
+        self.sparse = self.keep and self.state is not None and ratio >= SPARSE_FROM
+        self.recomputes = self.sparse and not self.on_cpu and ratio >= RECOMPUTED_FROM
 
     def noise(self, site: int) -> Noise | None:
         return None if self.state is None else Noise(self.state, site, *self.shard[:2])
@@ -164,25 +165,28 @@ class Pass:
             dropout=self.embedding_dropout,
             keep=keep or bool(terms and terms[0].embedding is not None),
         )
-        keep_branch = keep and (self.copies or not self.sparse)
-
-        def start_cycle(index: int) -> Aside[Activation] | None:
-            if z is None or index == len(layers):
-                return None
-            return Aside(self.device, activate_cycle, layers[index], z, keep_branch)
-
-        upcoming = start_cycle(0)
-        terms = folding.result() if folding else terms
-        for index, (layer, ready) in enumerate(zip(layers, terms, strict=True)):
-            cycle = upcoming.result() if upcoming else ready.tables and ready.tables[0]
-            assert cycle is not None and active is not None
-            upcoming = start_cycle(index + 1)
-            saved = present(folded=ready.folded)
+        keep_branch = keep and not self.recomputes
+        upcoming: Aside[Activation] | None = None
+        for index, layer in enumerate(layers):
+            cycle: Activation | Lookup
+            if z is None:
+                tables = terms[index].tables
+                assert tables is not None
+                cycle = tables[0]
+            else:
+                cycle = upcoming.result() if upcoming else activate_cycle(layer, z, keep_branch)
+            assert active is not None
             branch = _condition_and_mix(layer, active, cycle, keep_branch)
             del cycle
+            if z is not None and index + 1 < len(layers):  # pooling leaves most of a card idle
+                upcoming = Aside(self.device, activate_cycle, layers[index + 1], z, keep_branch)
+            saved: Named = {}
             core, drawing = self._aggregate(index, x, z, branch, saved)
             del branch
-            hidden = self._redistribute(layer, ready, x, normed, z, core)
+            if folding and index == 0:
+                terms = folding.result()
+            saved |= present(folded=terms[index].folded)
+            hidden = self._redistribute(layer, terms[index], x, normed, z, core)
             x = self._finish(index, UPDATE, hidden, x, saved).out
             dropout = self.dropout(index, EXPAND)
             hidden = linear(x, *layer["expand"], gelu=True, keep=keep, dropout=dropout)
@@ -205,7 +209,7 @@ class Pass:
         else:
             core, score = pool.expect(theta)
             saved |= {"theta": theta, "score": score}
-        if self.sparse and not self.copies:
+        if self.recomputes:
             branch = {"active": branch["active"]}
         branch |= present(heads=heads, heads_before=before)
         if self.sparse:

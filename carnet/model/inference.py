@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from carnet.kernels.cycle import Cycle, gather_twin
@@ -47,7 +46,7 @@ class Inference:
         which: Tensor | None = None,
         add: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """`Pass.encode`. With `tables`, sample b is at their phase number `which[b]`, or b."""
+        """`Pass.encode`. With `tables`, sample b takes their phase `which[b]`, wrapped, or b."""
         config, layers = self.config, self.weights.layers
         few = window.rows < config.lookback  # then folding a weight costs more than it saves
         if tables is None and few:
@@ -55,12 +54,8 @@ class Inference:
         if tables is None:
             terms = list(self._folded)
         else:
-            rows = None
-            if which is not None:
-                channel = torch.arange(self.channels, device=which.device)
-                rows = channel.add(which[:, None], alpha=self.channels).flatten()
             terms = [
-                LayerTerms(layer["redistribute"].bias, tables=(Lookup(a, rows), Lookup(b, rows)))
+                LayerTerms(layer["redistribute"].bias, tables=(Lookup(a, which), Lookup(b, which)))
                 for layer, (a, b) in zip(layers, tables, strict=True)
             ]
         if add is None and config.lookback < config.d_model <= window.rows // 4:

@@ -61,7 +61,7 @@ class Predictor:
         if small or self._inference is None:
             with autocast(self._dtype, self.device):
                 return self.model.reference(x, phase, None)
-        which = None if self._tables is None else phase % self.model.config.cycle
+        which = None if self._tables is None else phase
         with autocast(torch.float32, self.device):
             encoded = self._inference.encode(Window(x), phase, self._tables, which)
             return self._inference.forecast(*encoded)

@@ -2,7 +2,8 @@
 
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import torch
@@ -10,6 +11,18 @@ import torch
 R = TypeVar("R")
 
 _capturing = threading.Lock()  # a capture starts by waiting for the device, which breaks any other
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing a dead graph during a capture would break it, and collecting first is slow."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Replayed(Generic[R]):
@@ -38,10 +51,10 @@ class Replayed(Generic[R]):
         stream = torch.cuda.current_stream()
         if stream == torch.cuda.default_stream():  # which cannot be captured
             stream = torch.cuda.Stream()
-        gc.collect()  # freeing a dead graph during the capture would break it
         graph = torch.cuda.CUDAGraph()
         inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         with (
+            _no_collection(),
             torch.inference_mode(False),  # or no later capture could update the generator's state
             torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
             torch.inference_mode(inference),

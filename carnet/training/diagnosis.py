@@ -16,7 +16,7 @@ from carnet.model.parity import compare, random_batch, random_model
 from carnet.model.precision import autocast, compute_dtype, has_bf16
 from carnet.model.predictor import Predictor
 from carnet.training.plan import Plan
-from carnet.training.scoring import score
+from carnet.training.scoring import Scorer, score
 from carnet.training.step import Step
 from carnet.training.windows import Windows
 
@@ -50,7 +50,7 @@ class Trial(NamedTuple):
         """The output and every gradient against the reference."""
         x, phase = (t.to(self.device) for t in random_batch(self.config, self.batch))
         states: list[Tensor | None] = [torch.tensor([1, 2], device=self.device)]
-        if tiles.size_class(self.batch * self.config.channels) == 0:
+        if self.size_class == 0:
             states.append(None)  # evaluation differs in its pooling alone, so one class will do
         for state in states:
             gaps = compare(self._model(), x, phase, self._dtype, state)
@@ -69,8 +69,9 @@ class Trial(NamedTuple):
 
     def scoring(self) -> Iterator[str]:
         model, windows = self._model(), self._windows(self.batch)
-        ours, again = (score([model], windows, precision=self.precision) for _ in range(2))
-        if ours != again:
+        scorer = Scorer([model], windows, precision=self.precision)
+        ours, *again = (scorer() for _ in range(3))
+        if again != [ours, ours]:
             yield "the same windows gave other bits"
         model.backend = "reference"
         wanted = score([model], windows)
@@ -93,6 +94,10 @@ class Trial(NamedTuple):
         exact = deepcopy(model).cpu().double().reference(x.double(), phase, None)
         if not gap("forecast", answers[-1], stock, exact, self._dtype).ok:
             yield "the forecast is off"
+
+    @property
+    def size_class(self) -> int:
+        return tiles.size_class(self.batch * self.config.channels, self.config.d_model)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -125,9 +130,12 @@ def trials(device: torch.device, quick: bool) -> Iterator[Trial]:
     """Rows for each class of tiles where kernels run, at widths that cut no tile down."""
     if dispatch.implementation(device)[0] == "triton":
         sizes = [(32, CARNetConfig(7, 96, 96, 24, 256, 256, 512, dropout=0.1))]
-        for fewest, width, layers in zip(tiles.CLASSES, (256, 512), (2, 1), strict=False):
-            channels = max(fewest // 16 + 9, 321)  # enough for the sparse backward
-            sizes.append((16, CARNetConfig(channels, 96, 96, 168, width, 128, width, 8, layers)))
+        # Between them, the backward pass is dense, copies the drawn rows, and computes them again.
+        for fewest, width, core, layers in zip(
+            tiles.CLASSES, (512, 256, 512, 256), (128, 64, 512, 96), (1, 2, 1, 1), strict=False
+        ):
+            channels = fewest // (16 * width) + 9
+            sizes.append((16, CARNetConfig(channels, 96, 96, 168, width, core, width, 8, layers)))
     else:
         sizes = [(5, CARNetConfig(n, 48, 24, 24, 64, 32, 96, layers=2)) for n in (7, 67)]
     precisions = ["bf16", "fp32"] if has_bf16(device) else ["fp32"]

@@ -1,6 +1,8 @@
 """Forecasting and scoring many windows. Every window counts, whatever the batch size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from carnet.kernels.cards import free_gpu_memory
 from carnet.model.inference import Inference
 from carnet.model.module import CARNet
 from carnet.model.precision import autocast, compute_dtype
+from carnet.model.replay import Replayed
 from carnet.model.weights import cast
 from carnet.training.losses import masked_error
 from carnet.training.step import is_fused
@@ -18,6 +21,7 @@ from carnet.training.windows import Windows
 
 _CPU_ROWS = 2**12  # enough to repay packing the weights, and few enough to stay in the cache
 _GPU_ROWS = 2**18  # more gains nothing
+_GRAPH_CELLS = 2**25  # rows × d_model, up to which launches take longer than the work
 
 
 class Score(NamedTuple):
@@ -36,61 +40,84 @@ def lookback_of(model: Any, windows: Windows, given: int | None) -> int:
     return lookback
 
 
+class _Batch(NamedTuple):
+    """Some windows, on the device. Where they share a few phases, `which` numbers those."""
+
+    starts: Tensor
+    phase: Tensor
+    phases: Tensor | None = None  # to tabulate, unless they are those of the batch before
+    which: Tensor | None = None
+
+
 class _Reader:
-    """One model reading batches of `windows`."""
+    """One model reading batches of `windows`, in the order that it prepared them."""
 
     def __init__(
         self, model: nn.Module, windows: Windows, lookback: int | None, precision: str
     ) -> None:
-        self.model, self.windows = model.eval(), windows
+        self.model, self.windows = model, windows
         self.lookback, self.device = lookback_of(model, windows, lookback), windows.values.device
         self.dtype = compute_dtype(precision, self.device)
         windows.check(self.lookback)
-        self.inference, self.cycle, self.row_width = None, 1, 8192
+        self.config, self.cycle, self.row_width = None, 1, 8192
         if isinstance(model, CARNet) and is_fused(model):
-            config = model.config
-            weights = cast(model.state_dict(), config, self.dtype)
-            self.inference = Inference(config, weights, windows.parallel.exchange)
+            self.config = config = model.config
             self.cycle, self.row_width = config.cycle, 8 * max(config.d_model, config.d_ff)
         elif windows.parallel.by_channel:
             raise CarnetError("Only a fused CARNet in fp32 can be split by channel.")
         self.row_width += 4 * (self.lookback + windows.horizon)
         self._phases: list[int] = []
 
-    def _encode(self, origins: Tensor, phase: Tensor) -> tuple[Tensor, Tensor | None]:
+    def prepare(self, origins: Tensor, phase: Tensor) -> _Batch:
         """Both arguments are on the host, so finding the distinct phases waits for nothing."""
-        assert self.inference is not None
-        window = self.windows.inputs(self._send(origins - self.lookback), self.lookback)
+        parts: list[Any] = [origins - self.lookback, phase]
         distinct, which = (phase % self.cycle).unique(return_inverse=True)
-        if 2 * len(distinct) > len(phase) and len(self.windows) < 4 * self.cycle:
-            return self.inference.encode(window, self._send(phase))
-        if distinct.tolist() != self._phases:  # a phase's windows may fill several batches
+        shared = 2 * len(distinct) <= len(phase) or len(self.windows) >= 4 * self.cycle
+        if self.config and shared:
+            parts += [None if distinct.tolist() == self._phases else distinct, which]
             self._phases = distinct.tolist()
-            self._tables = self.inference.tabulate(self._send(distinct))
-        return self.inference.encode(window, self._send(phase), self._tables, self._send(which))
+        queued = self.device.type == "cuda"
+        parts = [t if t is None else t.to(self.device, non_blocking=queued) for t in parts]
+        return _Batch(*parts)
 
-    def _send(self, indices: Tensor) -> Tensor:
-        return indices.to(self.device, non_blocking=self.device.type == "cuda")
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Take the model's weights as they are now."""
+        self.model.eval()
+        if self.config:
+            weights = cast(self.model.state_dict(), self.config, self.dtype)
+            self._inference = Inference(self.config, weights, self.windows.parallel.exchange)
+        try:
+            yield
+        finally:
+            for name in ("_inference", "_tables"):
+                vars(self).pop(name, None)
+
+    def _encode(self, batch: _Batch) -> tuple[Tensor, Tensor | None]:
+        if batch.phases is not None:
+            self._tables = self._inference.tabulate(batch.phases)
+        tables = None if batch.which is None else self._tables
+        window = self.windows.inputs(batch.starts, self.lookback)
+        return self._inference.encode(window, batch.phase, tables, batch.which)
 
     @torch.no_grad()
-    def forecast(self, origins: Tensor, phase: Tensor) -> Tensor:
-        if self.inference:
+    def forecast(self, batch: _Batch) -> Tensor:
+        if self.config:
             with autocast(torch.float32, self.device):
-                return self.inference.forecast(*self._encode(origins, phase))
-        x = self.windows.inputs(self._send(origins - self.lookback), self.lookback).dense()
+                return self._inference.forecast(*self._encode(batch))
+        x = self.windows.inputs(batch.starts, self.lookback).dense()
         with autocast(self.dtype, self.device):
-            return self.model(x, self._send(phase)).float()
+            return self.model(x, batch.phase).float()
 
     @torch.no_grad()
-    def error_sums(self, origins: Tensor, phase: Tensor) -> Tensor:
-        assert self.inference is not None
+    def error_sums(self, batch: _Batch) -> Tensor:
         with autocast(torch.float32, self.device):
-            truth = self.windows.targets(self._send(origins), 0)
-            return self.inference.error_sums(*self._encode(origins, phase), truth)
+            truth = self.windows.targets(batch.starts, self.lookback)
+            return self._inference.error_sums(*self._encode(batch), truth)
 
 
-def _batches(readers: list[_Reader], windows: Windows) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Positions, origins and phases on the host, sorted by phase so that a batch shares a few.
+def _batches(readers: list[_Reader], windows: Windows) -> Iterator[tuple[Tensor, list[_Batch]]]:
+    """Positions in the origins and each reader's batch, sorted by phase so that one shares a few.
 
     Ranks that split the channels all get the same batches. Otherwise each window goes to one rank.
     """
@@ -103,13 +130,21 @@ def _batches(readers: list[_Reader], windows: Windows) -> Iterator[tuple[Tensor,
     order = (phase % readers[0].cycle).argsort(stable=True)[parallel.samples(len(origins))]
     size = max(1, rows // parallel.widest(windows.values.shape[1]))
     for positions in order.split(size) if len(order) else ():
-        yield positions, origins[positions], phase[positions]
+        yield positions, [each.prepare(origins[positions], phase[positions]) for each in readers]
 
 
-def _mean_forecast(readers: list[_Reader], origins: Tensor, phase: Tensor) -> Tensor:
-    total = readers[0].forecast(origins, phase)
-    for reader in readers[1:]:
-        total = total + reader.forecast(origins, phase)
+@contextmanager
+def _reading(readers: list[_Reader]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for reader in readers:
+            stack.enter_context(reader.reading())
+        yield
+
+
+def _mean_forecast(readers: list[_Reader], batches: list[_Batch]) -> Tensor:
+    total = readers[0].forecast(batches[0])
+    for reader, batch in zip(readers[1:], batches[1:], strict=True):
+        total = total + reader.forecast(batch)
     return total if len(readers) == 1 else total.div_(len(readers))
 
 
@@ -125,8 +160,54 @@ def forecasts(
     Among ranks, each gets its own windows or channels.
     """
     readers = [_Reader(model, windows, lookback, precision) for model in models]
-    for positions, origins, phase in _batches(readers, windows):
-        yield positions.to(windows.origins.device), _mean_forecast(readers, origins, phase)
+    with _reading(readers):
+        for positions, batches in _batches(readers, windows):
+            yield positions.to(windows.origins.device), _mean_forecast(readers, batches)
+
+
+def _error_sums(readers: list[_Reader], prepared: list[list[_Batch]]) -> Tensor:
+    """Partial sums [n, 3] of e², |e| and the scored cells."""
+    first, parts = readers[0], []
+    with _reading(readers):
+        for batches in prepared:
+            if len(readers) == 1 and first.config:
+                parts.append(first.error_sums(batches[0]))
+                continue
+            truth = first.windows.targets(batches[0].starts, first.lookback).dense()
+            error, scored = masked_error(_mean_forecast(readers, batches), truth), ~truth.isnan()
+            sums = error.square().sum(), error.abs().sum(), scored.sum().float()
+            parts.append(torch.stack(sums)[None])
+    return torch.cat(parts) if parts else torch.zeros(1, 3)
+
+
+class Scorer:
+    """Each call is `score` for the weights of that moment, which must stay in the same tensors.
+
+    The batches are made once, and on a GPU a small job is replayed as a graph.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        windows: Windows,
+        *,
+        lookback: int | None = None,
+        precision: str = "fp32",
+    ) -> None:
+        readers = [_Reader(model, windows, lookback, precision) for model in models]
+        prepared = [batches for _, batches in _batches(readers, windows)]
+        self._parallel, rows = windows.parallel, len(windows) * windows.values.shape[1]
+        self._sums: Callable[[], Tensor] = partial(_error_sums, readers, prepared)
+        small = all(r.config and rows * r.config.d_model <= _GRAPH_CELLS for r in readers)
+        if small and self._parallel.count == 1:
+            self._sums = Replayed(self._sums, windows.values.device, 1)
+
+    def __call__(self) -> Score:
+        own = self._sums().cpu().double().sum(0)
+        squared, absolute, cells = self._parallel.total(own).tolist()
+        if not cells:
+            raise CarnetError("The rows to score hold no observed value. Give more or other rows.")
+        return Score(squared / cells, absolute / cells)
 
 
 def score(
@@ -137,18 +218,4 @@ def score(
     precision: str = "fp32",
 ) -> Score:
     """The errors of the mean forecast of `models`, over all observed cells of `windows`."""
-    readers = [_Reader(model, windows, lookback, precision) for model in models]
-    parts = []
-    for _, origins, phase in _batches(readers, windows):
-        if len(readers) == 1 and readers[0].inference:
-            parts.append(readers[0].error_sums(origins, phase))
-            continue
-        truth = windows.targets(origins.to(windows.values.device), 0).dense()
-        error = masked_error(_mean_forecast(readers, origins, phase), truth)
-        sums = error.square().sum(), error.abs().sum(), truth.isnan().logical_not_().sum().float()
-        parts.append(torch.stack(sums)[None])
-    own = (torch.cat(parts).cpu() if parts else torch.zeros(1, 3)).double().sum(0)
-    squared, absolute, cells = windows.parallel.total(own).tolist()
-    if not cells:
-        raise CarnetError("The rows to score hold no observed value. Give more or other rows.")
-    return Score(squared / cells, absolute / cells)
+    return Scorer(models, windows, lookback=lookback, precision=precision)()

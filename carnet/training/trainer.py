@@ -18,7 +18,7 @@ from carnet.errors import CarnetError
 from carnet.model.config import CARNetConfig
 from carnet.training.checkpoint import Checkpoint
 from carnet.training.plan import Plan
-from carnet.training.scoring import lookback_of, score
+from carnet.training.scoring import Scorer, lookback_of
 from carnet.training.step import Step
 from carnet.training.windows import Windows
 
@@ -66,6 +66,7 @@ class Run:
         self.step = Step(model.to(device), training, plan, self.lookback)
         self.best = self.step.flat.weights.clone()
         self.history: list[Epoch] = []
+        self.scorer: Scorer | None = None
         self.checkpoint, parallel = None, training.parallel
         if checkpoint:
             config = getattr(model, "config", None)
@@ -124,8 +125,10 @@ class Run:
         loss, latest = step.mean_loss(), weights.clone()
         if step.average is not None:
             weights.copy_(step.average)
-        precision = self.plan.precision
-        errors = score([step.model], self.validation, lookback=self.lookback, precision=precision)
+        self.scorer = self.scorer or Scorer(  # by now the steps hold the memory that they need
+            [step.model], self.validation, lookback=self.lookback, precision=self.plan.precision
+        )
+        errors = self.scorer()
         if not math.isfinite(loss + errors.mse):
             raise CarnetError(
                 f"The loss is not finite in epoch {epoch}, so training stopped. Look for infinite "
@@ -190,6 +193,7 @@ def finish(runs: Sequence[Run]) -> None:
         for run in runs:
             if run.stream:  # after an interruption, queued steps still write to the run's buffers
                 run.stream.synchronize()
+            run.scorer = None
             run.step.close(run.best)
             run.step.model.eval()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,26 +13,22 @@ _ALIGNMENT = 16  # elements, and so at least the 16 bytes that decide a kernel's
 
 def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     """`tree` with each leaf changed. What appears twice in it is still one object."""
-    done: dict[int, Any] = {}
+    return _visit(change, {}, tree)  # closures would form a cycle, and hold the tensors
 
-    def visit(node: Any) -> Any:
-        if id(node) not in done:
-            done[id(node)] = rebuild(node)
+
+def _visit(change: Callable[[Any], Any], done: dict[int, Any], node: Any) -> Any:
+    if id(node) in done:
         return done[id(node)]
-
-    def rebuild(node: Any) -> Any:
-        if isinstance(node, tuple | list):
-            return getattr(node, "_make", type(node))(map(visit, node))
-        if isinstance(node, dict):
-            return {key: visit(item) for key, item in node.items()}
-        if is_dataclass(node) and not isinstance(node, type):
-            return replace(node, **{f.name: visit(getattr(node, f.name)) for f in fields(node)})
-        return change(node)
-
-    try:
-        return visit(tree)
-    finally:
-        done.clear()  # the closures are a cycle, which would hold the tensors until a collection
+    visit = partial(_visit, change, done)
+    if isinstance(node, tuple | list):
+        new = getattr(node, "_make", type(node))(map(visit, node))
+    elif isinstance(node, dict):
+        new = {key: visit(item) for key, item in node.items()}
+    elif is_dataclass(node) and not isinstance(node, type):
+        new = replace(node, **{f.name: visit(getattr(node, f.name)) for f in fields(node)})
+    else:
+        new = change(node)
+    return done.setdefault(id(node), new)
 
 
 def tensors(tree: Any) -> list[Tensor]:

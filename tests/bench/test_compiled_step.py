@@ -18,7 +18,7 @@ from bench.speed.shapes import SHAPES
 from bench.speed.trace import Allocate, Launch, Wait, traced
 from carnet.kernels.streams import Aside
 
-MOST = {"ETTh1": (30, 26), "ECL": (80, 58), "Traffic": (86, 64)}  # launches, and chain
+MOST = {"ETTh1": (33, 29), "ECL": (77, 66), "Traffic": (83, 72)}  # launches, and chain
 
 
 def traces():

@@ -85,7 +85,7 @@ def test_peak_memory_has_what_is_held_and_what_passes():
 def test_kernel_flops_are_those_of_the_twins(channels, monkeypatch):
     shape = TINY.resized(channels=channels, layers=2)
     launches = counts.kernels(shape)
-    monkeypatch.setattr(forward, "COPYING_DEVICES", ())
+    monkeypatch.setattr(forward, "CPU_DEVICES", ())
     step = contender("fused", shape, shape.series(CPU)).step()
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
@@ -95,15 +95,15 @@ def test_kernel_flops_are_those_of_the_twins(channels, monkeypatch):
 
 
 def test_a_kernel_reads_its_windows_and_not_the_series():
-    def embed(shape):
-        return next(each.bytes for each in counts.kernels(shape) if each.kernel == "embed")
+    def moved(shape):
+        return next(each.bytes for each in counts.kernels(shape) if each.kernel == "look_back")
 
     config, shorter = TINY.config, replace(TINY, windows=400)
     longer = replace(TINY, batch=TINY.batch + 1, windows=800)
-    # A row reads its window in fp32. It writes its statistics, and in bf16 the normalised window,
-    # the cycle, the embedding and its GELU. A sample reads its start and its phase.
-    row = 4 * config.lookback + 8 + 2 * (2 * config.lookback + 2 * config.d_model)
-    assert embed(longer) - embed(shorter) == config.channels * row + 16
+    # A row reads its window in fp32. It writes its statistics, and in bf16 the normalised window
+    # and the cycle. A sample reads its start and its phase.
+    row = 4 * config.lookback + 8 + 2 * 2 * config.lookback
+    assert moved(longer) - moved(shorter) == config.channels * row + 16
 
 
 def test_parts_write_rows_tables_and_a_plot(tmp_path):

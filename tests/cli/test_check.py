@@ -63,7 +63,7 @@ def test_a_card_is_tried_with_every_class_of_tiles_in_both_precisions(monkeypatc
     monkeypatch.setattr(dispatch, "implementation", lambda device: ("triton", ""))
     monkeypatch.setattr(diagnosis, "has_bf16", lambda device: True)
     trials = diagnosis.trials(torch.device("cuda"), quick=False)
-    reached = {(t.precision, tiles.size_class(t.batch * t.config.channels)) for t in trials}
+    reached = {(t.precision, t.size_class) for t in trials}
     assert reached == {(p, i) for p in ("bf16", "fp32") for i in range(len(tiles.CLASSES))}
 
 

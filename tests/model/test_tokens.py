@@ -36,7 +36,8 @@ def with_gradients(tokens, model, *inputs):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("channels", [None, [4, 0, 4], [2] * 17], ids=["all", "few", "repeated"])
 def test_tokens_and_gradients_are_the_references(channels, training, copying, monkeypatch):
-    monkeypatch.setattr(forward, "COPYING_DEVICES", copying)
+    monkeypatch.setattr(forward, "CPU_DEVICES", copying)
+    monkeypatch.setattr(forward, "RECOMPUTED_FROM", 2)
     config = replace(CONFIG, layers=forward.LAYERS_A_LAUNCH + 1, instance_norm=training)
     model, x, phase, add = setting(config, channels and len(channels))
     state = torch.tensor([5, 6], device=DEVICE) if training else None

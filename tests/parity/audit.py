@@ -34,7 +34,7 @@ def as_on_a_card():
     with pytest.MonkeyPatch.context() as patch, dispatch.forced(kernels=True):
         if DEVICE.type == "cpu":
             importlib.import_module(".interpreter", __package__)
-            patch.setattr(forward, "COPYING_DEVICES", ())
+            patch.setattr(forward, "CPU_DEVICES", ())
             if not extension.obstacle():
                 patch.setattr(pool, "_on_extension", lambda x: x.dtype in extension.DTYPES)
         elif dispatch.implementation(DEVICE)[0] != "triton":
@@ -65,7 +65,7 @@ def kernels(size_class, audit=True):
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     with as_on_a_card() as patch, dispatch.supervised(audited if audit else dispatch.unchecked):
-        patch.setattr(tiles, "CLASSES", (0,) * size_class + (2**30,))
+        patch.setattr(tiles, "CLASSES", (0,) * size_class + tiles.CLASSES[-1:])
         patch.setattr(torch.Tensor, "new_empty", lambda *a, **k: poisoned(new_empty(*a, **k)))
         patch.setattr(torch, "empty_like", lambda x, **k: x.new_empty(x.shape, **k))
         yield seen

@@ -14,7 +14,7 @@ import triton
 from carnet import CARNet, CARNetConfig, CarnetError
 from carnet.kernels import dispatch
 from carnet.kernels.checking import hazard, offline, variants
-from carnet.kernels.language import DEPENDENT, kernel, tl
+from carnet.kernels.language import kernel, tl
 from carnet.kernels.tiles import Tile
 from carnet.model import forward
 from carnet.model.predictor import Predictor
@@ -23,7 +23,6 @@ from carnet.training.plan import Plan
 from carnet.training.step import Step
 from carnet.training.windows import Windows
 
-GLOBAL_ACCESSES = ("LDG", "STG", "ATOMG", "RED.", "REDG", "LD.", "ST.")
 PAPER = {"d_model": 256, "d_core": 128, "d_ff": 256}
 ODD = {"lookback": 31, "horizon": 13, "d_model": 40, "d_core": 24, "d_ff": 56, "dropout": 0.1}
 
@@ -31,9 +30,12 @@ ODD = {"lookback": 31, "horizon": 13, "d_model": 40, "d_core": 24, "d_ff": 56, "
 SHAPES = {
     "few": (32, "bf16", {"channels": 7, **PAPER}),
     "few-again": (1, "bf16", {"channels": 16, **PAPER}),
+    "more": (16, "bf16", {"channels": 21, **PAPER, "d_model": 512, "d_ff": 512}),
     "some": (16, "bf16", {"channels": 321, **PAPER}),
+    "wide": (16, "bf16", {"channels": 358, "d_model": 512, "d_core": 512, "d_ff": 512}),
     "many": (16, "bf16", {"channels": 862, **PAPER, "d_model": 512, "d_ff": 512}),
-    "many-again": (17, "bf16", {"channels": 1024, **PAPER, "d_model": 512, "d_ff": 512}),
+    "many-again": (17, "bf16", {"channels": 832, **PAPER, "d_model": 512, "d_ff": 512}),
+    "most": (4, "bf16", {"channels": 8192, **PAPER}),
     "fp32-few": (3, "fp32", {"channels": 5, **ODD}),
     "fp32-many": (16, "fp32", {"channels": 862, **PAPER}),
 }
@@ -87,25 +89,27 @@ def run(case):
     {f.__name__: f for f in (step, backward, score, predict)}[task](model, windows, precision)
 
 
+def across_channels(compiled):
+    """Whether a kernel lays threads along the first axis of some tile, as a window's loads need."""
+    return "order = [0, 1]" in compiled.asm["ttgir"]
+
+
 def describe(launch):
     compiled = launch.compiled
-    scanned = "wgmma" in compiled.asm["ptx"] or DEPENDENT
-    code = offline.machine_code(compiled) if scanned else []
-    # ACQBULK is the wait of dependent launch.
-    order = (i.opcode for i in code if i.opcode.startswith(("ACQBULK", *GLOBAL_ACCESSES, "BRA")))
+    code = offline.machine_code(compiled) if "wgmma" in compiled.asm["ptx"] else []
     return {
         "triton": triton.__version__,
         "kernel": compiled.name,
         "tile": [launch.options.get(name) for name in Tile._fields],
         "wgmma": any(i.opcode.startswith("HGMMA") for i in code),
         "hazards": len(hazard.overwritten_operands(code)) if code else 0,
-        "waits first": next(order, None) == "ACQBULK",
+        "across channels": across_channels(compiled),
         **offline.resources(compiled)._asdict(),
     }
 
 
 def main(arch, *cases):
-    forward.COPYING_DEVICES, scoring._CPU_ROWS = (), 2**18
+    forward.CPU_DEVICES, scoring._CPU_ROWS = (), 2**18
     seen, hashes = set(), {}
     for case in cases:
         with offline.compiling(int(arch)) as launches:

@@ -6,7 +6,7 @@ from scipy import stats
 
 from carnet import CARNetConfig
 from carnet.kernels import dispatch, noise
-from carnet.kernels.language import begin, kernel, tl
+from carnet.kernels.language import kernel, tl
 from carnet.model.autograd import picks_of
 from carnet.model.parity import random_batch, random_model
 
@@ -17,7 +17,6 @@ __all__ = ["TestGenerator"]
 
 @kernel
 def _write_bits(out, state, site, first_sample, first_channel):
-    begin()
     row, column = tl.arange(0, 16), tl.arange(0, 32)
     drawn = noise.tile_bits(state, site, first_sample + row // 8, first_channel + row % 8, column)
     tl.store(out + row[:, None] * 32 + column[None, :], drawn)

@@ -11,7 +11,7 @@ import carnet.kernels
 from carnet import CARNetConfig
 from carnet.kernels import core, dispatch, drawn, pool, product
 from carnet.kernels.checking.agreement import gap
-from carnet.kernels.language import begin, kernel, tl
+from carnet.kernels.language import kernel, tl
 from carnet.model import forward
 from carnet.model.config import MAX_WIDTH
 from carnet.model.parity import compare, random_batch, random_model
@@ -29,6 +29,7 @@ __all__ = ["TestInterpreter", "TestKernels", "TestOnACard", "TestTwins"]
 SHAPES = {
     "primes, W<T, C<k": (3, CARNetConfig(5, 31, 13, 7, 40, 24, 53, 8, 2, dropout=0.2)),
     "C>k, W>T": (3, CARNetConfig(37, 24, 12, 168, 32, 16, 32, 4, 2, False, dropout=0.1)),
+    "C>8k": (3, CARNetConfig(67, 24, 12, 168, 32, 8, 32, 4, 2, dropout=0.1)),
     "B=T=H=W=1": (1, CARNetConfig(29, 1, 1, 1, 32, 32, 32, 1, 1, False)),
     "C=1, heads of 18": (7, CARNetConfig(1, 19, 5, 19, 64, 144, 16, 8)),
     "several tiles": (2, CARNetConfig(67, 40, 130, 50, 264, 16, 24, 2)),
@@ -69,7 +70,8 @@ class TestTwins:
 
     @pytest.mark.parametrize("copying", [(), ("cpu",)], ids=["recomputed", "copied"])
     def test_sparse_backward_at_a_real_size(self, copying, monkeypatch):
-        monkeypatch.setattr(forward, "COPYING_DEVICES", copying)
+        monkeypatch.setattr(forward, "CPU_DEVICES", copying)
+        monkeypatch.setattr(forward, "RECOMPUTED_FROM", 2)
         check(2, PAPER_SHAPES["ECL"][1], torch.float32, device="cpu")
 
     def test_the_rule_catches_a_small_fault(self, monkeypatch):
@@ -81,7 +83,6 @@ class TestTwins:
 
 @kernel
 def _activations(x, value, slope):
-    begin()
     at = tl.arange(0, 1024)
     tl.store(value + at, product.gelu(tl.load(x + at), tl.bfloat16))
     tl.store(slope + at, product.gelu_slope(tl.load(x + at), tl.bfloat16))
@@ -89,7 +90,6 @@ def _activations(x, value, slope):
 
 @kernel
 def _in_bf16(x, y, out):
-    begin()
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     a, b = tl.load(x + at).to(tl.bfloat16), tl.load(y + at)
     tl.store(out + at, tl.dot(a, b))
@@ -113,9 +113,9 @@ class TestKernels:
             ("primes, W<T, C<k", 0),
             ("C>k, W>T", 1),
             ("B=T=H=W=1", 0),
-            ("C=1, heads of 18", 1),
-            ("C>k, W>T", 2),
-            ("heads wider than a tile", 1),
+            ("C=1, heads of 18", 3),
+            ("C>8k", 4),
+            ("heads wider than a tile", 2),
         ],
     )
     @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
@@ -131,7 +131,7 @@ class TestKernels:
         assert seen
 
     def test_training_across_several_large_tiles(self):
-        with kernels(2):
+        with kernels(4):
             check(*SHAPES["several tiles"], torch.bfloat16)
 
     @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
@@ -180,7 +180,7 @@ class TestKernels:
         x, weight, grids = torch.rand(2 * 3001, 5).to(DEVICE), torch.rand(5, 3).to(DEVICE), []
         with dispatch.intercepted(lambda kernel, grid, *_: grids.append(grid)):
             core.core_backward(x, weight, 2)
-        assert grids == [(22, 1), (2, 1)]  # eleven parts of each sample, and then their sum
+        assert grids == [(376, 1), (2, 2)]  # 188 parts of each sample, and then their sum
         with kernels(2) as seen:
             core.core_backward(x, weight, 2)
         assert seen == {core.core_backward}

@@ -11,7 +11,7 @@ from carnet import CARNetConfig, CarnetError
 from carnet.kernels import dispatch, extension, pool
 from carnet.kernels.checking import arguments, selfcheck, variants
 from carnet.kernels.checking.agreement import Call
-from carnet.kernels.language import begin, cdiv, kernel, tl
+from carnet.kernels.language import cdiv, kernel, tl
 from carnet.kernels.noise import Noise
 from carnet.model.module import CARNet
 from carnet.model.parity import random_model
@@ -29,7 +29,6 @@ __all__ = ["TestSelfCheck"]
 
 @kernel
 def _add_scaled(x, gain, total, out, rows, WRONG: tl.constexpr, BM: tl.constexpr):
-    begin()
     row = tl.program_id(0) * BM + tl.arange(0, BM)
     at, live = row[:, None] * 32 + tl.arange(0, 32)[None, :], (row < rows)[:, None]
     term = tl.load(x + at, live).to(tl.float32) * tl.load(gain + tl.arange(0, 32))[None, :]

@@ -75,7 +75,7 @@ def main():
     parser.add_argument("--large-tiles", action="store_true", help="those for the most rows")
     options, settings = parser.parse_args(), authors_settings("ETTh1", 96)
     if options.large_tiles:
-        tiles.CLASSES = (0, 0, 2**30)
+        tiles.CLASSES = (0, 0, 0, 0, tiles.CLASSES[-1])
     require_extension()
     training, validation, _ = load_benchmark_or_file("ETTh1").splits(96, 96, DEVICE)
     runs = []
