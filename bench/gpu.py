@@ -60,7 +60,7 @@ PLAN = {
     "ETTh1": _speed(60, "reproduce", rehearsed=""),
     "step": _speed(270, "step", _TUNED, _ALL_THREE),
     "scaling": Part(270, _SCALING, f"{_SCALING} --most 32 --contenders fused eager attention"),
-    "tiles": Part(270, _TILES, f"{_TILES} gathering --shapes Tiny"),
+    "tiles": Part(270, _TILES, f"{_TILES} projection --shapes Tiny"),
     "memcheck": _sanitizer(60, "memcheck"),
     "racecheck": _sanitizer(60, "racecheck"),
 }

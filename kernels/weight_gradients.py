@@ -89,7 +89,8 @@ def _weight_gradients(
         else:
             total = multiply(total, left, strided, right, start, stop, BK, DTYPE)
         within = column[None, :] - (output // outputs * inputs)[:, None]
-        at = chosen(weights, FIRSTS) + split * N * inputs + output * chosen(ROW_STRIDES, FIRSTS)
+        at = chosen(weights, FIRSTS) + split.to(tl.int64) * N * inputs
+        at += output * chosen(ROW_STRIDES, FIRSTS)
         inside = (output < N)[:, None] & (within >= 0) & (within < inputs)
         tl.store(at[:, None] + within, total, inside)
 

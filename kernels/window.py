@@ -1,7 +1,8 @@
 """Windows of a series as an operand. Kernels read them in place, so a batch is never built.
 
 `tl.max_contiguous(offsets, 2)` tells Triton along which axis to lay neighbouring threads; its
-versions otherwise choose differently. It cannot widen a load while no alignment is known.
+versions otherwise choose differently. It cannot widen a load, since `language.VARYING` hides the
+alignment of the strides and the channel count.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """`python -m bench.speed.tiles [KIND...]` prints better entries for TABLE in kernels/tiles.py.
 
-Each entry meets its neighbours, and all are judged by the whole bf16 training step on the shapes of
-the entry's class. Enter the winners and run it again to go a step further.
+Each entry meets its neighbours, and all are judged by the whole bf16 training step on the shapes
+that use the entry. Enter the winners and run it again to go a step further.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from bench.speed.shapes import SHAPES, Shape
 from bench.speed.timing import interleaved, prepared, release
 from carnet.kernels.checking import offline
 from carnet.kernels.checking.hazard import overwritten_operands
-from carnet.kernels.tiles import TABLE, Tile, size_class
+from carnet.kernels.tiles import TABLE, Tile
 
 SMALL_ARCH, SHARED = 89, 101_376  # Ada cards have the least shared memory, in bytes
 MARGIN = 0.99  # a neighbour must gain more than noise to unseat an entry
@@ -53,6 +53,21 @@ def _written(tile: Tile) -> str:
 
 def _entered(kind: str, index: int, tile: Tile) -> AbstractContextManager:
     return patch.dict(TABLE, {kind: (*TABLE[kind][:index], tile, *TABLE[kind][index + 1 :])})
+
+
+def _classes_used(kind: str, shape: Shape) -> set[int]:
+    """Which entries of `kind` a training step looks up."""
+    used = set()
+
+    class Watched(tuple):
+        def __getitem__(self, index: Any) -> Any:
+            used.add(index)
+            return super().__getitem__(index)
+
+    unrun = [lambda *_: None] * 2
+    with patch.dict(TABLE, {kind: Watched(TABLE[kind])}), rehearsed(shape, "step", *unrun) as work:
+        work()
+    return used
 
 
 def objection(kind: str, index: int, tile: Tile, shapes: Sequence[Shape], arch: int) -> str:
@@ -115,8 +130,9 @@ def sweep(
     """The best tile of `kind` for each class. One that none of `shapes` is in keeps its entry."""
     entries = TABLE[kind]
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    used = [_classes_used(kind, shape) for shape in shapes]
     judges = [
-        [s for s in shapes if size_class(s.batch * s.config.channels, s.config.d_model) == index]
+        [shape for shape, classes in zip(shapes, used, strict=True) if index in classes]
         for index in range(len(entries))
     ]
     jobs = [

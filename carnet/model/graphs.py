@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -59,7 +60,7 @@ class Graphs:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, _Graph] = {}
         self._calls: Counter[Hashable] = Counter()
-        self._turn = threading.Lock()
+        self._lock = threading.RLock()
         self._stream: torch.cuda.Stream | None = None
 
     def __call__(
@@ -68,15 +69,25 @@ class Graphs:
         first: Any = tensors[0]
         sizes = [t if t is None else (t.shape, t.dtype) for t in tensors]
         kind = function, settings, first.device, *sizes
-        with self._turn:
-            if first.is_cuda:
-                # The last caller has left, but its stream may still be at work on the copies.
-                before, self._stream = self._stream, torch.cuda.current_stream(first.device)
-                if before is not None and before != self._stream:
-                    self._stream.wait_stream(before)
+        with self.turn(first.device):
             if (graph := self._graphs.get(kind)) is None and self._has_earned_one(kind):
                 graph = self._graphs[kind] = _Graph(function, tensors, settings)
             return graph(tensors) if graph else function(*settings, *tensors)
+
+    @contextmanager
+    def turn(self, device: torch.device) -> Iterator[None]:
+        """Come after every earlier caller, whose stream may still be at work on shared memory."""
+        with self._lock:
+            if device.type == "cuda":
+                before, self._stream = self._stream, torch.cuda.current_stream(device)
+                if before is not None and before != self._stream:
+                    self._stream.wait_stream(before)
+            yield
+
+    def may_replay(self, x: Tensor) -> bool:
+        """Whether calls whose first tensor is like `x` have a graph, or can still get one."""
+        graphs: list[Any] = list(self._graphs.values())
+        return len(graphs) < MOST_GRAPHS or any(each.own[0].shape == x.shape for each in graphs)
 
     def _has_earned_one(self, kind: Hashable) -> bool:
         if len(self._calls) >= _COUNTED_KINDS:

@@ -189,7 +189,8 @@ class CARNet(Reference):
         work = x.shape[0] * x.shape[2] * width * max(width, self.config.d_ff)
         if work * (1 if dtype.itemsize == 2 else 8) > LAUNCH_BOUND or not graphs.suits(x):
             return None
-        return _GRAPHS.setdefault(self, graphs.Graphs())
+        own = _GRAPHS.setdefault(self, graphs.Graphs())
+        return own if own.may_replay(x) else None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         _GRAPHS.pop(self, None)  # a model that leaves a card leaves no memory there

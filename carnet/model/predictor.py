@@ -1,10 +1,13 @@
 """A trained model at its lowest latency."""
 
+import weakref
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from carnet.kernels.cards import is_capturing
 from carnet.kernels.window import Window
 from carnet.model import graphs
 from carnet.model.forward import Exchange
@@ -39,7 +42,10 @@ class Predictor:
                 if config.cycle * config.channels * config.d_model * config.layers <= _TABLE_CELLS:
                     phases = torch.arange(config.cycle, device=self.device)
                     self._tables = self._inference.tabulate(phases)
-        self._graphs = graphs.Graphs()
+        weak: Any = weakref.proxy(self)  # a reference cycle would keep the graphs' memory
+        self._graphs, self._listed = graphs.Graphs(), lambda x, phase: [weak._forecast(x, phase)]
+        with self._graphs.turn(self.device):
+            pass  # so that the first call waits for the work above
 
     def __reduce__(self) -> tuple[type, tuple[CARNet, str, Exchange | None]]:
         return Predictor, (self.model, self.precision, self._exchange)
@@ -48,12 +54,12 @@ class Predictor:
     def __call__(self, x: Tensor, phase: Tensor | int) -> Tensor:
         phase = check_batch(self.model.config, self.model.cycle, x, phase)
         x, phase = x.float(), phase.contiguous()
-        if self._exchange or not graphs.suits(x):
+        if not self._exchange and graphs.suits(x):
+            return self._graphs(self._listed, (), [x, phase])[0]
+        if is_capturing(self.device) or not (x.is_cuda or self._exchange):
             return self._forecast(x, phase)
-        return self._graphs(self._as_list, (), [x, phase])[0]
-
-    def _as_list(self, x: Tensor, phase: Tensor) -> list[Tensor]:
-        return [self._forecast(x, phase)]
+        with self._graphs.turn(self.device):
+            return self._forecast(x, phase)
 
     def _forecast(self, x: Tensor, phase: Tensor) -> Tensor:
         # With its tables ready, the fused pass wins sooner than in the module.

@@ -199,8 +199,10 @@ class Scorer:
         self._parallel, rows = windows.parallel, len(windows) * windows.values.shape[1]
         self._sums: Callable[[], Tensor] = partial(_error_sums, readers, prepared)
         small = all(r.config and rows * r.config.d_model <= _GRAPH_CELLS for r in readers)
-        if small and self._parallel.count == 1:
-            self._sums = Replayed(self._sums, windows.values.device, 1)
+        if small and self._parallel.count == 1 and (device := windows.values.device).type == "cuda":
+            pinned = 4 * rows * max(reader.row_width for reader in readers)
+            if 16 * pinned <= free_gpu_memory(device):  # other runs may want a graph too
+                self._sums = Replayed(self._sums, device, 1)
 
     def __call__(self) -> Score:
         own = self._sums().cpu().double().sum(0)

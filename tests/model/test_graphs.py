@@ -121,6 +121,25 @@ def test_graphs_are_few_and_go_with_their_model(made):
     assert not made
 
 
+def test_a_batch_that_can_get_no_graph_keeps_its_activations(made):
+    model = random_model(CONFIG).to(DEVICE)
+    for size in (1, 2):
+        for batch in batches(3, size):
+            model(*batch).sum().backward()
+    assert len(made) == graphs.MOST_GRAPHS
+    assert model(*batches(1, 2)[0]).grad_fn.graphs
+    assert model(*batches(1, 3)[0]).grad_fn.graphs is None
+
+
+def test_a_deleted_predictor_frees_its_graphs_at_once(made):
+    predictor = Predictor(random_model(CONFIG).to(DEVICE))
+    for batch in batches(3):
+        predictor(*batch)
+    assert len(made) == 1
+    del predictor
+    assert not made
+
+
 def test_concurrent_calls_get_their_own_forecasts(made, monkeypatch):
     both_inside, replay = threading.Barrier(2), graphs.Replayed.__call__
 

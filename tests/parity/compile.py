@@ -6,6 +6,7 @@ compiled kernel as a line of JSON.
 
 import contextlib
 import json
+import re
 import sys
 
 import torch
@@ -90,8 +91,9 @@ def run(case):
 
 
 def across_channels(compiled):
-    """Whether a kernel lays threads along the first axis of some tile, as a window's loads need."""
-    return "order = [0, 1]" in compiled.asm["ttgir"]
+    """Whether a kernel lays threads along the first axis of some tile, one cell to a thread."""
+    layout = r"sizePerThread = \[1, 1\].*order = \[0, 1\]"
+    return bool(re.search(layout, compiled.asm["ttgir"]))
 
 
 def describe(launch):
