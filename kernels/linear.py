@@ -154,17 +154,17 @@ def _by_sample(
 
 
 @jit
-def _operands(
-    bias: tl.tensor,
-    table: tl.tensor,
-    blocks: tl.tensor,
-    slope_at: tl.tensor,
+def load_operands(
     row: tl.tensor,
     rows: tl.tensor,
-    each: tl.tensor,
-    size: tl.tensor,
     column: tl.tensor,
     N: tl.constexpr,
+    bias: tl.tensor,
+    table: tl.tensor,
+    blocks: tl.tensor = None,
+    each: tl.tensor = None,
+    size: tl.tensor = None,
+    slope_at: tl.tensor = None,
 ) -> tl.tuple:
     """The tiles that the epilogue reads, as they are stored."""
     vector, added, at = 0.0, 0.0, 0.0
@@ -217,7 +217,7 @@ def _linear(
     DTYPE: tl.constexpr = xs[0].dtype.element_ty
     row, column = locate(N, BM, BN)
     if EARLY:
-        loaded = _operands(bias, table, blocks, slope_at, row, rows, each, size, column, N)
+        loaded = load_operands(row, rows, column, N, bias, table, blocks, each, size, slope_at)
     total = tl.zeros((BM, BN), tl.float32)
     for i in tl.static_range(len(xs)):
         if BY_SAMPLE[i]:
@@ -229,7 +229,7 @@ def _linear(
     if biases is not None:
         total = _by_sample(biases, row, rows, each, column, N, total)
     if not EARLY:
-        loaded = _operands(bias, table, blocks, slope_at, row, rows, each, size, column, N)
+        loaded = load_operands(row, rows, column, N, bias, table, blocks, each, size, slope_at)
     if bias is not None:
         total += loaded[0][None, :]
     if table is not None or slope_at is not None or before is not None:

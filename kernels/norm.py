@@ -11,6 +11,7 @@ from torch import Tensor
 from carnet.kernels.dispatch import Operation, launch, precise
 from carnet.kernels.fold import Affine
 from carnet.kernels.language import cdiv, jit, kernel, tl
+from carnet.kernels.linear import load_operands
 from carnet.kernels.noise import Dropout, drop, drop_twin, dropout_arguments
 from carnet.kernels.product import (
     gelu,
@@ -22,7 +23,6 @@ from carnet.kernels.product import (
     reads_early,
     rounded,
     store_tile,
-    strided,
     weighted,
 )
 from carnet.kernels.tiles import WARPS, row_tile, tile_for, warps_across
@@ -97,19 +97,6 @@ def _normalise(
         store_statistics(statistics, row, rows, mean, scale)
 
 
-@jit
-def _operands(
-    bias: tl.tensor,
-    residual: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    column: tl.tensor,
-    N: tl.constexpr,
-) -> tl.tuple:
-    added = strided(lanes(residual, row, rows, N, 1), column, N)
-    return tl.load(bias + column, column < N, 0.0), added
-
-
 @kernel
 def _residual(
     x: tl.tensor,
@@ -140,10 +127,10 @@ def _residual(
 ) -> None:
     row, column = locate(N, BM, BN)
     if EARLY:
-        loaded = _operands(bias, residual, row, rows, column, N)
+        loaded = load_operands(row, rows, column, N, bias, residual)
     total = weighted(lanes(x, row, rows, K, 1), lanes(weight, column, N, K, 1), K, BK)
     if not EARLY:
-        loaded = _operands(bias, residual, row, rows, column, N)
+        loaded = load_operands(row, rows, column, N, bias, residual)
     total = rounded(total + loaded[0][None, :], out.dtype.element_ty)
     total = drop(
         total, row, column, channels, state, site, first_sample, first_channel, THRESHOLD, BOOST

@@ -80,7 +80,6 @@ def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
 
 def captured(work: Work, device: torch.device) -> Work:
     """`work`, once it has run often enough on a GPU to have captured its graph."""
-    gc.collect()  # a dead graph that was freed during a capture would break it
     if device.type == "cuda":
         seconds(work, device, 3)
     return work

@@ -60,7 +60,7 @@ class Graphs:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, _Graph] = {}
         self._calls: Counter[Hashable] = Counter()
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._stream: torch.cuda.Stream | None = None
 
     def __call__(
